@@ -20,8 +20,15 @@ const SCHEMA: &str = "
     CREATE VIEW stacked AS SELECT * FROM mid UNION ALL SELECT -id, b, a, t FROM few;
     CREATE VIEW newest AS SELECT * FROM big ORDER BY id DESC LIMIT 700";
 
-const RELATIONS: [&str; 10] =
-    ["big", "big", "mid", "mid", "few", "few", "grouped", "joined", "stacked", "newest"];
+/// Every query begins so.
+const WITH: &str =
+    "WITH plain AS (SELECT * FROM mid WHERE a <> 11), kept AS MATERIALIZED (SELECT * FROM mid),
+                         limited AS (SELECT * FROM big ORDER BY a, id LIMIT 400)";
+
+const RELATIONS: [&str; 13] = [
+    "big", "big", "mid", "mid", "few", "few", "plain", "kept", "limited", "grouped", "joined",
+    "stacked", "newest",
+];
 
 struct Generator(Rng);
 
@@ -56,7 +63,7 @@ impl Generator {
         let operator = self.pick(&["=", "=", "<", "<=", ">", ">=", "<>"]);
         let not = self.pick(&["", "", "NOT"]);
         let inner = depth.saturating_sub(1);
-        match self.0.u8(..if depth == 0 { 7 } else { 13 }) {
+        match self.0.u8(..if depth == 0 { 7 } else { 16 }) {
             0..3 => format!("{} {operator} {}", self.column(aliases), self.constant()),
             3 => format!(
                 "{} {not} IN ({}, {})",
@@ -79,8 +86,19 @@ impl Generator {
             ),
             10 => {
                 let (link, filter) = (self.link(aliases, "s"), self.condition(&["s"], 0));
-                let relation = self.pick(&RELATIONS[..6]);
+                let relation = self.pick(&RELATIONS[..9]);
                 format!("{not} EXISTS (SELECT FROM {relation} s WHERE {link} AND {filter})")
+            }
+            kind @ 13.. => {
+                let (link, relation) = (self.link(aliases, "s"), self.pick(&RELATIONS));
+                let [ours, theirs] = [self.column(aliases), self.column(&["s"])];
+                let body =
+                    format!("FROM {relation} s WHERE {link} AND {}", self.condition(&["s"], 0));
+                match kind {
+                    13 => format!("{not} EXISTS (SELECT {body} AND {theirs} {operator} {ours})"),
+                    14 => format!("{ours} {not} IN (SELECT {theirs} {body})"),
+                    _ => format!("{ours} {operator} (SELECT max({theirs}) {body})"),
+                }
             }
             kind => {
                 let (sought, members) = match kind {
@@ -101,6 +119,9 @@ impl Generator {
         let kind = self.pick(&["", "", "", "LEFT", "LEFT", "RIGHT", "FULL"]);
         let linked = self.pick(right);
         let mut on = self.link(left, linked);
+        if kind != "FULL" && left.len() + right.len() == 2 && self.0.u8(..6) == 0 {
+            on = format!("({on} OR {}) AND {}.id < 90", self.link(left, linked), left[0]);
+        }
         if self.0.u8(..3) == 0 {
             on += &format!(" AND {}", self.condition(aliases, 0));
         }
@@ -121,7 +142,7 @@ impl Generator {
                 "SELECT count(*), md5(string_agg(r::text, '' ORDER BY r::text)) FROM ({rows}) r"
             )
         };
-        match self.0.u8(..7) {
+        match self.0.u8(..9) {
             0 | 1 => format!("SELECT {one} {body} ORDER BY 1 {direction} LIMIT 15"),
             2 => format!(
                 "SELECT DISTINCT {one}, {other} + 0 {body} ORDER BY 1 {direction}, 2 LIMIT 30"
@@ -132,6 +153,10 @@ impl Generator {
             4 => digest(format!(
                 "SELECT {ids}, rank() OVER (PARTITION BY {one} ORDER BY {other}) {body}"
             )),
+            5 => format!("SELECT {one}, {other} {body} ORDER BY 1 {direction}, 2 LIMIT 15"),
+            6 => format!(
+                "SELECT {one}, sum({other}) {body} GROUP BY 1 ORDER BY 1 {direction} LIMIT 15"
+            ),
             _ => digest(format!("SELECT {ids}, {one} {body}")),
         }
     }
@@ -143,7 +168,7 @@ fn generated_joins_give_postgresqls_rows_however_they_are_planned() {
     let (wakeline, postgresql) = (Node::primary(), PostgreSql::start());
     let [mut ours, mut theirs] =
         [&wakeline.port, &postgresql.port].map(|port| Connection::open(port, &[]).unwrap());
-    ours.sql(SCHEMA);
+    ours.sql(&format!("{SCHEMA}; SET statement_timeout = '20s'"));
     theirs.sql(&format!("{SCHEMA}; ANALYZE; SET jit = off"));
     let seeds = std::env::var("GENERATOR_SEEDS").map_or(8, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
@@ -152,7 +177,7 @@ fn generated_joins_give_postgresqls_rows_however_they_are_planned() {
             ours.sql("CHECKPOINT");
         }
         let mut generator = Generator(Rng::with_seed(seed));
-        for query in std::iter::repeat_with(|| generator.query()).take(25) {
+        for query in std::iter::repeat_with(|| format!("{WITH} {}", generator.query())).take(25) {
             assert_eq!(ours.sql(&query), theirs.sql(&query), "seed {seed}: {query}");
         }
     }

@@ -29,6 +29,7 @@ mod feedback;
 mod fenced;
 mod full_disk;
 mod generated;
+mod generated_keys;
 mod generated_plans;
 mod history;
 mod http;

@@ -173,6 +173,28 @@ impl Accumulator {
         Ok(())
     }
 
+    /// Takes back the oldest row that was added. Returns false if the state cannot do that.
+    pub(crate) fn remove(&mut self, arguments: &[Value]) -> Result<bool> {
+        let input = arguments.first().unwrap_or(&Value::Void);
+        if input.is_null() {
+            return Ok(!self.function.body.keeps_inputs());
+        }
+        match (self.function.body, &mut self.state) {
+            _ if self.count == 1 => return Ok(false),
+            (Aggregate::Count, _) => {}
+            (_, State::IntegerSum(sum)) => *sum -= i128::from(input.as_int()?),
+            (Aggregate::Sum | Aggregate::Average, State::Value(Value::Numeric(sum)))
+                if sum.is_finite() =>
+            {
+                *sum = sum.subtract(input.as_numeric()?)?;
+            }
+            (Aggregate::Extreme(_), State::Value(best)) if best.compare(input).is_ne() => {}
+            _ => return Ok(false),
+        }
+        self.count -= 1;
+        Ok(true)
+    }
+
     pub fn finish(self, style: &Style) -> Result<Value> {
         let ty = self.function.signature.result;
         let total = match self.state {

@@ -17,6 +17,15 @@ pub struct Quantifier {
     pub test: Expr,
 }
 
+impl Quantifier {
+    /// Whether this is `= ANY` or `<> ALL`, and converts neither operand.
+    pub fn tests_membership(&self) -> bool {
+        let wanted = if self.all { Comparison::NotEqual } else { Comparison::Equal };
+        let is_bare = |it: &Expr| matches!(it.kind, ExprKind::Column(_));
+        matches!(&self.test.kind, ExprKind::Compare(found, pair) if *found == wanted && pair.iter().all(is_bare))
+    }
+}
+
 fn array_of(element: Type) -> Result<Type> {
     element.array().ok_or_else(|| {
         let message = format!("could not find array type for data type {element}");

@@ -118,14 +118,12 @@ impl Expr {
             Err(error) if is_literal => return Err(error),
             Ok(value) if value.memory_bytes() > FOLDED_BYTES_MAX => {}
             Ok(value) => self.kind = ExprKind::Constant(value),
-            Err(error) if error.code.as_str().starts_with(DATA_EXCEPTION_CLASS) => {}
+            Err(error) if error.code.is_data_exception() => {}
             Err(error) => return Err(error),
         }
         Ok(())
     }
 }
-
-const DATA_EXCEPTION_CLASS: &str = "22";
 
 struct Evaluator<'a> {
     row: &'a [Value],

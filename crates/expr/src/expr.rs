@@ -109,6 +109,18 @@ impl Comparison {
         }
     }
 
+    /// The comparison that holds where this one is false.
+    pub fn negated(self) -> Comparison {
+        match self {
+            Comparison::Equal => Comparison::NotEqual,
+            Comparison::NotEqual => Comparison::Equal,
+            Comparison::Less => Comparison::GreaterOrEqual,
+            Comparison::LessOrEqual => Comparison::Greater,
+            Comparison::Greater => Comparison::LessOrEqual,
+            Comparison::GreaterOrEqual => Comparison::Less,
+        }
+    }
+
     /// The comparison that says the same with its operands swapped.
     pub fn mirrored(self) -> Comparison {
         match self {

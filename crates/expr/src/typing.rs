@@ -198,7 +198,7 @@ impl Expr {
     }
 
     /// Builds a test of whether this equals any of `members`, which must have the same type.
-    pub(crate) fn one_of(self, mut members: Vec<Value>) -> Expr {
+    pub fn one_of(self, mut members: Vec<Value>) -> Expr {
         members.sort_by(Value::compare);
         members.dedup_by(|a, b| a.compare(b).is_eq());
         Expr::boolean(ExprKind::In(Box::new(self), members))

@@ -63,6 +63,8 @@ pub struct Context {
     pub runs_alone: bool,
     /// Whether the statement that is being planned is for `EXPLAIN ANALYZE`.
     pub is_measuring: bool,
+    /// Counts the rows that filters have tested, as a measure of work that is the same on every run.
+    pub tested_rows: u64,
     pub origin: Option<crate::functions::SessionOrigin>,
     /// Notices that have not yet been sent to the client.
     pub notices: Vec<Error>,
@@ -111,6 +113,7 @@ impl Context {
             last_sequence: None,
             runs_alone: false,
             is_measuring: false,
+            tested_rows: 0,
             origin: None,
             notices: Vec::new(),
         }

@@ -19,6 +19,9 @@ use crate::plan::{Action, Change, Plan, Scan, Target, Upsert};
 
 /// A plan rests on the sizes of its table and of its ranges, so it is made again after this long.
 const PLAN_LIFETIME: Duration = Duration::from_secs(1);
+/// A scan that is expected to cost more than this is planned for each execution, if its table has indexes to
+/// choose from. The values may then find a far better plan, and planning adds little.
+const CACHED_COST_MAX: f64 = 2000.0;
 
 /// The versions of all that binding depends on: the catalog, and the session's settings and role.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,8 +83,12 @@ impl Template {
             return Ok(None);
         }
         let mut bound = cached.bound.clone();
-        Walk { lock: |_, _| {}, expr: |expr: &mut Expr| substitute(expr, arguments) }
-            .bound(&mut bound);
+        Walk {
+            lock: |_, _| {},
+            expr: |expr: &mut Expr| substitute(expr, arguments),
+            cost_max: f64::INFINITY,
+        }
+        .bound(&mut bound);
         Ok(Some(bound))
     }
 }
@@ -100,7 +107,9 @@ impl CachedPlan {
             return Ok(None);
         };
         let mut locks = Vec::new();
-        let mut walk = Walk { lock: |table, mode| locks.push((table, mode)), expr: is_reusable };
+        let cost_max = if arguments.is_empty() { f64::INFINITY } else { CACHED_COST_MAX };
+        let mut walk =
+            Walk { lock: |table, mode| locks.push((table, mode)), expr: is_reusable, cost_max };
         Ok(walk.bound(&mut bound).then_some(CachedPlan {
             version,
             made: context.query_start,
@@ -134,6 +143,7 @@ pub fn substitute(expr: &mut Expr, arguments: &[Expr]) -> bool {
 struct Walk<L, E> {
     lock: L,
     expr: E,
+    cost_max: f64,
 }
 
 impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
@@ -172,6 +182,9 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
     }
 
     fn keys(&mut self, scan: &mut Scan) -> bool {
+        if scan.estimate.cost > self.cost_max && !scan.table.indexes.is_empty() {
+            return false;
+        }
         let branches = scan
             .branches
             .iter_mut()

@@ -136,6 +136,11 @@ impl SqlState {
     pub fn as_str(&self) -> &str {
         std::str::from_utf8(&self.0).expect("codes are ASCII")
     }
+
+    /// Whether the error is about a value, such as a division by zero.
+    pub fn is_data_exception(self) -> bool {
+        self.as_str().starts_with("22")
+    }
 }
 
 impl fmt::Display for SqlState {

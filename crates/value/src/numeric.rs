@@ -105,6 +105,11 @@ impl Numeric {
         self.decimal().is_some()
     }
 
+    /// How many decimals it is shown with.
+    pub fn decimals(&self) -> i64 {
+        if let Form::Finite(decimal) = &self.0 { decimal.fractional_digit_count() } else { 0 }
+    }
+
     pub fn is_negative(&self) -> bool {
         self.stand_in() < 0.0
     }

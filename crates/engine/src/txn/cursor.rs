@@ -14,7 +14,8 @@ use super::row_origin::origin_of;
 use super::transaction::Transaction;
 
 /// Which rows to read: those whose first key columns equal `equal`, and whose next key column is
-/// within the bounds. Each value must be non-null, and of its column's type and range.
+/// within the bounds. Each value must be of its column's type and range. Only for an index may it be null,
+/// which is above all other values.
 #[derive(Clone, Debug)]
 pub struct KeyFilter {
     pub equal: Vec<Value>,

@@ -6,7 +6,7 @@ use wakeline_types::{Error, Oid, Result, SqlState};
 
 use super::expr::{Binder, Clause};
 use crate::ast::ConflictTarget;
-use crate::plan::{IndexShape, conjuncts};
+use crate::plan::{IndexShape, conjuncts, standard_forms};
 
 /// The ids of the primary key and the unique indexes that match `target`.
 pub(super) fn arbiters(
@@ -45,7 +45,8 @@ fn inferred(
     let covers = |all: &[Expr], some: &[Expr]| {
         some.iter().all(|wanted| all.iter().any(|key| key.kind == wanted.kind))
     };
-    let conditions: Vec<&Expr> = conditions.iter().collect();
+    let conditions = standard_forms(conditions);
+    let conditions: Vec<&Expr> = conditions.iter().map(AsRef::as_ref).collect();
     let mut ids = Vec::new();
     for index in unique {
         let shape = IndexShape::of(table, &index)?;

@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 use wakeline_catalog::Address;
 use wakeline_expr::{
     AGGREGATES, Aggregate, Argument, Coercion, Comparison, Expr, ExprKind, ExternalId, FUNCTIONS,
-    Function, Part, PureFunction, Signature, Subscript, resolve, unify,
+    Function, Part, PureFunction, Signature, Subscript, Volatility, resolve, unify,
 };
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
@@ -460,11 +460,22 @@ impl<'a> Binder<'a> {
                 {
                     arguments.push(Expr::constant(i64::from(ty.id.0), Type::Oid));
                 }
+                self.note_call(signature);
                 ExprKind::External(id, signature, arguments)
             }
-            Callee::Set(function) => self.set(SetCall { function, arguments })?,
+            Callee::Set(function) => {
+                self.note_call(&function.signature);
+                self.set(SetCall { function, arguments })?
+            }
         };
         Ok(Expr { kind, ty })
+    }
+
+    fn note_call(&self, signature: &Signature) {
+        if let Some(nesting) = self.nesting.filter(|_| signature.volatility == Volatility::Volatile)
+        {
+            nesting.note_side_effect();
+        }
     }
 
     fn aggregate(

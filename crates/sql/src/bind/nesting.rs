@@ -73,6 +73,8 @@ pub struct Statement {
     /// The outer rows that have been referred to, among the queries that are still being bound.
     reads: RefCell<Vec<Bindings>>,
     changes: RefCell<Vec<Rc<CommonTable>>>,
+    /// Counts the calls of volatile functions, and the clauses that lock rows.
+    side_effects: Cell<usize>,
 }
 
 /// The row of an enclosing query.
@@ -145,6 +147,16 @@ impl<'a> Nesting<'a> {
         let reads = self.statement.reads.replace(earlier);
         reads.iter().for_each(|bindings| self.note(bindings));
         Ok((bound?, Dependencies(reads)))
+    }
+
+    /// Runs `bind`, and also returns whether what it bound is volatile or locks rows.
+    pub fn with_volatility<T>(self, bind: impl FnOnce() -> Result<T>) -> Result<(T, bool)> {
+        let before = self.statement.side_effects.get();
+        Ok((bind()?, self.statement.side_effects.get() > before))
+    }
+
+    pub fn note_side_effect(self) {
+        self.statement.side_effects.update(|count| count + 1);
     }
 
     pub fn note(self, read: &Bindings) {

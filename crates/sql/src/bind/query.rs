@@ -29,10 +29,7 @@ pub fn query(context: &mut Context, query: &ast::Query) -> Result<Query> {
 /// Binds and plans a query. An untyped literal in the select list takes the type at the same position in
 /// `expected`, if there is one.
 pub(super) fn query_for(nesting: Nesting, query: &ast::Query, expected: &[Type]) -> Result<Query> {
-    planned(nesting, locked_query(nesting, query, expected, None)?)
-}
-
-pub(super) fn planned(nesting: Nesting, Query { plan, columns }: Query) -> Result<Query> {
+    let Query { plan, columns } = locked_query(nesting, query, expected, None)?;
     Ok(Query { plan: Planner::new(nesting.context).query(plan, columns.len())?, columns })
 }
 
@@ -141,6 +138,7 @@ fn select(
     }
     let mut locks = query.locking.iter().map(|clause| clause.lock).chain(nesting.locks.inherited);
     if let Some(lock) = locks.next() {
+        nesting.note_side_effect();
         bound.lock_rows(lock.strength, scope.locked.clone(), scope.width)?;
     }
     Ok(Query { plan: Plan::Select(bound.into()), columns })

@@ -145,10 +145,11 @@ impl<'a> Binder<'a> {
 
     pub(super) fn subquery(&mut self, form: &ast::Subquery, query: &ast::Query) -> Result<Expr> {
         let Some(nesting) = self.nesting else { return Err(Error::unsupported("a subquery here")) };
-        let ((Query { plan, columns }, correlation), dependencies) =
-            nesting.with_dependencies(|| {
-                nesting.with_outer_scope(self.scope, |inner| locked_query(inner, query, &[], None))
-            })?;
+        let bind =
+            || nesting.with_outer_scope(self.scope, |inner| locked_query(inner, query, &[], None));
+        let ((bound, dependencies), is_volatile) =
+            nesting.with_volatility(|| nesting.with_dependencies(bind))?;
+        let (Query { plan, columns }, correlation) = bound;
         self.note_collation(Collation::implicit(columns.iter().any(|it| it.source.is_collated_c)));
         let (kind, mut operands, ty) = match form {
             ast::Subquery::Exists => (SubqueryKind::Exists, Vec::new(), Type::Bool),
@@ -178,7 +179,7 @@ impl<'a> Binder<'a> {
             kind,
             operands.len(),
             &correlation,
-            dependencies,
+            (dependencies, is_volatile),
         )?;
         operands.extend(correlation.values);
         let bound = Expr { kind: ExprKind::Subquery(Nested(Rc::new(subquery)), operands), ty };

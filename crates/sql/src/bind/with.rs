@@ -1,6 +1,6 @@
 //! Binding `WITH`.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
 use wakeline_types::{Error, Result, SqlState};
@@ -8,11 +8,11 @@ use wakeline_types::{Error, Result, SqlState};
 use super::change::nested_change;
 use super::combine::{common_columns, converted, side};
 use super::nesting::Nesting;
-use super::query::{planned, query_for, scope_of};
+use super::query::{locked_query, scope_of};
 use super::scope::Scope;
 use crate::ast::{self, Locate, QualifiedName, QueryBody, SetOperator, Statement};
 use crate::output::ResultColumn;
-use crate::plan::{CommonTable, Plan, Producer, Query, Recursion, WorkingTable};
+use crate::plan::{CommonQuery, CommonTable, Plan, Producer, Query, Recursion, WorkingTable};
 
 /// The queries that one `WITH` clause has defined so far.
 pub struct CteScope<'a> {
@@ -64,7 +64,13 @@ pub fn with<T>(
         let entry = with_ctes(nesting, visible, |nesting| define(nesting, table, with.recursive));
         entries[place] = entry.at(table.name.at)?;
     }
-    with_ctes(inner, &entries, bind)
+    let bound = with_ctes(inner, &entries, bind);
+    for entry in &entries {
+        if let CteState::Table(table) = &entry.state {
+            table.is_in_scope.set(false);
+        }
+    }
+    bound
 }
 
 fn with_ctes<T>(nesting: Nesting, entries: &[Entry], bind: impl FnOnce(Nesting) -> T) -> T {
@@ -89,12 +95,21 @@ fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result
     let inner = Nesting { is_top: false, ..nesting };
     let ((producer, columns), dependencies) = nesting.with_dependencies(|| match &table.body {
         Statement::Query(query) => {
-            let Query { plan, columns } = if recursive {
-                recursion(inner, table, query)
-            } else {
-                query_for(inner, query, &[])
-            }?;
-            Ok((Producer::Query(plan), Some(columns)))
+            let (Query { plan, columns }, is_volatile) =
+                nesting.with_volatility(|| match recursive {
+                    true => recursion(inner, table, query),
+                    false => locked_query(inner, query, &[], None),
+                })?;
+            let may_inline =
+                !is_volatile && !table.is_materialized && !matches!(plan, Plan::Recursion(_));
+            let query = CommonQuery {
+                may_inline,
+                is_deterministic: may_inline && plan.is_deterministic(),
+                bound: plan,
+                width: columns.len(),
+                planned: OnceCell::new(),
+            };
+            Ok((Producer::Query(query.into()), Some(columns)))
         }
         _ if !nesting.is_top => Err(Error::new(
             SqlState::FEATURE_NOT_SUPPORTED,
@@ -107,15 +122,12 @@ fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result
         }
     })?;
     let changes_data = matches!(producer, Producer::Change(_));
-    let estimate = match &producer {
-        Producer::Query(plan) => plan.estimate(),
-        Producer::Change(_) => crate::plan::Estimate::streaming(1.0, 1.0),
-    };
     let common = Rc::new(CommonTable {
         producer,
-        estimate,
         dependencies,
         readers: Cell::new(0),
+        references: Cell::new(0),
+        is_in_scope: Cell::new(true),
         cached: RefCell::default(),
     });
     if changes_data {
@@ -134,7 +146,7 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
     let is_plain = query.order_by.is_empty() && query.limit.is_none() && query.offset.is_none();
     let union = match &query.body {
         QueryBody::Combination(union) if is_plain && union.operator == SetOperator::Union => union,
-        _ => return query_for(nesting, query, &[]),
+        _ => return locked_query(nesting, query, &[], None),
     };
     with(nesting, query.with.as_ref(), |nesting| {
         let style = &nesting.context.style;
@@ -164,7 +176,7 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
             (false, true) => Plan::Append([first, step].into()),
             (false, false) => Plan::Append([first, step].into()).distinct(),
         };
-        planned(nesting, Query { plan, columns })
+        Ok(Query { plan, columns })
     })
 }
 
@@ -178,6 +190,7 @@ pub fn scan_cte(nesting: Nesting, name: &QualifiedName) -> Option<Result<(Plan, 
             table.dependencies.0.iter().for_each(|bindings| nesting.note(bindings));
             // A reader that may run repeatedly counts as two, so that the rows are materialized.
             table.readers.update(|readers| readers + 1 + usize::from(nesting.loops > entry.loops));
+            table.references.update(|references| references + 1);
             Ok(Plan::CteScan(table.clone()))
         }
         CteState::Working(working, read) if nesting.loops == entry.loops && !read.replace(true) => {

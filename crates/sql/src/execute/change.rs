@@ -11,6 +11,7 @@ use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
+use super::condition::Condition;
 use super::join::Matcher;
 use super::scan::TableScan;
 use super::stream::Project;
@@ -74,7 +75,7 @@ impl Operator for Insert {
 /// The rows that match the `WHERE` clause of an `UPDATE` or a `DELETE`.
 struct Matches {
     scan: TableScan,
-    filter: Option<Expr>,
+    filter: Option<Condition>,
     others: Option<Matcher>,
     /// The last matching row, followed by the columns that it joined with in the other tables.
     joined: Row,
@@ -83,14 +84,13 @@ struct Matches {
 
 impl Matches {
     fn open(context: &mut Context, target: Target) -> Result<Matches> {
-        let Target { mut scan, mut filter, others, gauge } = target;
-        fold_all(context, filter.as_mut_slice())?;
-        filter.iter_mut().for_each(Expr::search_alternatives);
+        let Target { mut scan, filter, others, gauge } = target;
+        let filter = filter.map(|it| Condition::new(context, it)).transpose()?;
         let mut others = others.map(|search| Matcher::new(context, *search)).transpose()?;
         if let Some(others) = &mut others {
             let mut conditions = others.key_conditions(context)?;
             if !conditions.is_empty() {
-                conditions.extend(conjuncts(filter.clone()));
+                conditions.extend(conjuncts(filter.as_ref().map(|it| it.expr().clone())));
                 scan =
                     Planner::new(context).choose_access(scan, &conditions, &Demand::default())?;
             }
@@ -106,7 +106,7 @@ impl Matches {
     }
 
     fn holds(&mut self, context: &mut Context, row: &[Value]) -> Result<bool> {
-        let holds = self.filter.as_ref().map_or(Ok(true), |filter| filter.holds(row, context))?;
+        let holds = self.filter.as_mut().map_or(Ok(true), |filter| filter.holds(row, context))?;
         let Some(others) = self.others.as_mut().filter(|_| holds) else { return Ok(holds) };
         others.seek(context, row)?;
         others.next_match(context, row, &mut self.joined)
@@ -131,6 +131,10 @@ impl Matches {
     }
 
     fn find(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<RowId>> {
+        let constant = self.filter.as_ref().and_then(|it| it.expr().as_constant());
+        if constant.is_some_and(|truth| *truth != Value::Bool(true)) {
+            return Ok(None);
+        }
         while let Some(id) = self.scan.next_with_id(context, row)? {
             if self.holds(context, row)? {
                 return Ok(Some(id));

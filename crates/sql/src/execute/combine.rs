@@ -3,9 +3,10 @@
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::spill::{Batches, Hash, KeyTable};
+use super::spill::{Batches, Hash, KeyTable, compare_rows};
 use super::{Operator, Row, Rows};
 use crate::context::Context;
+use crate::plan::SortKey;
 
 pub struct Append {
     pub current: Rows,
@@ -19,6 +20,43 @@ impl Operator for Append {
             self.current = next;
         }
         Ok(true)
+    }
+}
+
+/// `UNION ALL` of two sorted sides, which keeps their order.
+pub struct Merge {
+    sides: [MergedSide; 2],
+    keys: Vec<SortKey<usize>>,
+}
+
+struct MergedSide {
+    /// `None` once it is exhausted.
+    input: Option<Rows>,
+    /// The side's next row, if it has been read.
+    ahead: Option<Row>,
+}
+
+impl Merge {
+    pub fn new(sides: [Rows; 2], keys: Vec<SortKey<usize>>) -> Merge {
+        Merge { sides: sides.map(|input| MergedSide { input: Some(input), ahead: None }), keys }
+    }
+}
+
+impl Operator for Merge {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        for side in self.sides.iter_mut().filter(|side| side.ahead.is_none()) {
+            match side.input.as_mut().map_or(Ok(false), |input| input.next(context, row))? {
+                true => side.ahead = Some(std::mem::take(row)),
+                false => side.input = None,
+            }
+        }
+        let [left, right] = &mut self.sides;
+        let first = match (&left.ahead, &right.ahead) {
+            (Some(a), Some(b)) if compare_rows(&self.keys, a, b).is_le() => left,
+            (_, Some(_)) => right,
+            (_, None) => left,
+        };
+        Ok(first.ahead.take().map(|first| *row = first).is_some())
     }
 }
 

@@ -2,8 +2,8 @@
 
 use wakeline_types::Result;
 
+use super::runs::Runs;
 use super::spill::{Batches, Hash, KeyTable};
-use super::stream::Runs;
 use super::{Operator, Row, Rows};
 use crate::context::Context;
 

@@ -8,7 +8,7 @@ use wakeline_value::{Value, set_width};
 use super::spill::{Hash, HashTable, HashTableBuilder, Probe};
 use super::{Operator, Row, Rows, fold_all, set_first, start};
 use crate::context::Context;
-use crate::plan::{Hashing, Join, Lookup, Plan, Search};
+use crate::plan::{Hashing, Join, Lookup, Search};
 
 pub struct Joined {
     /// `None` once the outer side is exhausted.
@@ -211,7 +211,7 @@ impl Matcher {
         else {
             return Ok(());
         };
-        let mut rows = start(context, std::mem::replace(plan, Plan::Values(Vec::new())))?;
+        let mut rows = start(context, plan.take())?;
         let mut builder = match inner_keys.is_empty() {
             true => HashTableBuilder::unpacked(context),
             false => HashTableBuilder::new(context),

@@ -18,13 +18,14 @@ pub struct LockRows {
 
 impl LockRows {
     pub fn open(context: &mut Context, lock: Lock) -> Result<LockRows> {
-        let Lock { input, tables, rechecks, order } = lock;
+        let Lock { input, tables, rechecks, order, presorted } = lock;
         let transaction = context.transaction()?;
         tables
             .iter()
             .try_for_each(|it| transaction.require_writable(it.lock.strength.statement()))?;
         let input = start(context, input)?;
-        let input = if order.is_empty() { input } else { sorted_by(input, order) };
+        let input =
+            if order.is_empty() { input } else { sorted_by(context, input, order, presorted) };
         Ok(LockRows { input, tables, rechecks })
     }
 

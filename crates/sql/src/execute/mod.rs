@@ -8,12 +8,15 @@
 
 mod change;
 mod combine;
+mod condition;
 mod distinct;
 mod group;
+mod hashed;
 mod join;
 mod keys;
 mod lock;
 mod measure;
+mod runs;
 mod scan;
 mod sort;
 mod spill;
@@ -32,6 +35,7 @@ use wakeline_value::Value;
 
 pub use self::change::start_change;
 pub use self::scan::TableScan;
+pub use self::spill::{HashTable, RowBuffer};
 pub use self::subquery::{CachedResult, answer};
 pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
@@ -67,8 +71,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         }
         Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
         Plan::CteScan(table) => with::read(context, &table)?,
+        Plan::Hashed(rows) => Box::new(hashed::Matching::open(context, &rows)?),
         Plan::Recursion(recursion) => Box::new(with::RecursiveUnion::open(context, *recursion)?),
-        Plan::Working(table) => Box::new(stream::Ready(table.rows.borrow().clone().into_iter())),
+        Plan::Working(table) => Box::new(with::WorkingRows { table, next: 0 }),
         Plan::Complete(input, changes) => {
             let input = start(context, *input)?;
             completing(context, input, changes)?
@@ -76,6 +81,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         Plan::Append(sides) => {
             let [current, then] = start_both(context, *sides)?;
             Box::new(combine::Append { current, then: Some(then) })
+        }
+        Plan::Merge(sides, keys) => {
+            Box::new(combine::Merge::new(start_both(context, *sides)?, keys))
         }
         Plan::SetOp { sides, keeps_common, all } => {
             let sides = start_both(context, *sides)?;
@@ -87,9 +95,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         Plan::Unique(input, places) => {
             Box::new(stream::Unique { input: start(context, *input)?, places, previous: None })
         }
-        Plan::Filter(input, mut condition) => {
-            condition.fold(context)?;
-            Box::new(stream::Filter { input: start(context, *input)?, condition, tested: 0 })
+        Plan::Filter(input, condition) => {
+            let condition = condition::Condition::new(context, condition)?;
+            Box::new(stream::Filter { input: start(context, *input)?, condition })
         }
         Plan::Project(input, mut outputs) => {
             fold_all(context, &mut outputs)?;
@@ -102,20 +110,21 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         Plan::ProjectSet(input, calls) => {
             Box::new(stream::ProjectSet::new(start(context, *input)?, calls))
         }
-        Plan::Group { input, mut keys, mut aggregates } => {
+        Plan::Group { input, mut keys, mut aggregates, sorted_by } => {
             fold_all(context, &mut keys)?;
             aggregates.iter_mut().try_for_each(|call| fold_all(context, &mut call.arguments))?;
-            let input = start(context, *input)?;
-            Box::new(group::Groups::new(context, input, keys, aggregates))
+            runs::for_each_run(start(context, *input)?, sorted_by, context, move |context, run| {
+                Box::new(group::Groups::new(context, run, keys.clone(), aggregates.clone()))
+            })
         }
         Plan::Windows(input, calls) => window::over(start(context, *input)?, calls),
         Plan::Distinct { input, sorted_by } => {
             let input = start(context, *input)?;
             Box::new(distinct::Distinct::new(context, input, sorted_by))
         }
-        Plan::SortLimit { input, keys, limit_clause } => {
+        Plan::SortLimit { input, keys, presorted, limit_clause } => {
             let input = start(context, *input)?;
-            sort::sort_limit(context, input, keys, &limit_clause)?
+            sort::sort_limit(context, input, keys, presorted, &limit_clause)?
         }
     })
 }

@@ -1,14 +1,16 @@
 //! Reading a table, one range of keys after another.
 
+use std::ops::Bound;
 use std::vec;
 
 use wakeline_engine::{Cursor, Direction, KeyFilter, RowId};
 use wakeline_types::Result;
+use wakeline_value::Value;
 
 use super::subquery::key_values;
 use super::{Operator, Row};
 use crate::context::Context;
-use crate::plan::{Access, NextKey, Scan};
+use crate::plan::{Access, NextKey, Scan, ScanOrder};
 
 pub struct TableScan {
     scan: Scan,
@@ -16,12 +18,14 @@ pub struct TableScan {
     branch: usize,
     /// The branch's ranges that have not been started, in scan order. `None` until they are known.
     ranges: Option<vec::IntoIter<KeyFilter>>,
+    /// For a scan that turns, what is left of the range that is being read.
+    unread: Option<KeyFilter>,
     cursor: Option<Cursor>,
 }
 
 impl TableScan {
     pub fn open(context: &mut Context, scan: Scan) -> Result<TableScan> {
-        let mut opened = TableScan { scan, branch: 0, ranges: None, cursor: None };
+        let mut opened = TableScan { scan, branch: 0, ranges: None, unread: None, cursor: None };
         // A subquery may change data, so it must not run before the statement's first row is asked for.
         if !matches!(opened.access().next_key, NextKey::Among(..)) {
             opened.find_ranges(context)?;
@@ -40,8 +44,11 @@ impl TableScan {
             _ => None,
         };
         let keys = self.scan.keys(access.index);
-        let mut ranges = access.ranges(&keys, among, &mut |value| value.eval(&[], context))?;
-        if self.scan.backward {
+        let mut ranges = access.ranges(&keys, among, context)?;
+        if self.scan.order.moves_nulls {
+            ranges = ranges.into_iter().flat_map(nulls_first).collect();
+        }
+        if self.scan.order.backward {
             ranges.reverse();
         }
         self.ranges = Some(ranges.into_iter());
@@ -70,8 +77,9 @@ impl TableScan {
                 continue;
             }
             self.cursor = None;
-            match self.ranges.as_mut().map(Iterator::next) {
-                Some(Some(range)) => self.cursor = Some(self.open_cursor(context, &range)?),
+            match self.unread.take().map(Some).or_else(|| self.ranges.as_mut().map(Iterator::next))
+            {
+                Some(Some(range)) => self.begin_range(context, range)?,
                 Some(None) if self.branch + 1 >= self.scan.branches.len() => return Ok(None),
                 Some(None) => {
                     self.branch += 1;
@@ -92,18 +100,50 @@ impl TableScan {
         Ok(false)
     }
 
-    fn open_cursor(&self, context: &Context, range: &KeyFilter) -> Result<Cursor> {
-        let Scan { table, wanted, backward, .. } = &self.scan;
-        let direction = if *backward { Direction::Backward } else { Direction::Forward };
+    fn begin_range(&mut self, context: &mut Context, mut range: KeyFilter) -> Result<()> {
+        let ScanOrder { backward, turns, .. } = self.scan.order;
+        if turns && range.equal.len() == self.access().prefixes.len() {
+            let Some(value) = self.first_value(context, &range)? else { return Ok(()) };
+            let mut unread = range.clone();
+            *(if backward { &mut unread.upper } else { &mut unread.lower }) =
+                Bound::Excluded(value.clone());
+            self.unread = Some(unread);
+            range.equal.push(value);
+            range = KeyFilter { equal: range.equal, ..KeyFilter::ALL };
+        }
+        let cursor = self.open_cursor(context, &range, backward != turns)?;
+        let cursor = cursor.only_columns(self.scan.wanted.clone());
+        self.cursor = Some(match self.access().index {
+            Some(place) => cursor.covered_by(&self.scan.table.indexes[place]),
+            None => cursor,
+        });
+        Ok(())
+    }
+
+    /// The first value, in the direction of the scan, of the column that `range` has bounds for.
+    fn first_value(&self, context: &mut Context, range: &KeyFilter) -> Result<Option<Value>> {
+        let mut row = Row::new();
+        if !self.open_cursor(context, range, self.scan.order.backward)?.next_values(&mut row)? {
+            return Ok(None);
+        }
+        self.scan.keys(self.access().index)[range.equal.len()].eval(&row, context).map(Some)
+    }
+
+    fn open_cursor(&self, context: &Context, range: &KeyFilter, backward: bool) -> Result<Cursor> {
+        let table = &self.scan.table;
+        let direction = if backward { Direction::Backward } else { Direction::Forward };
         let transaction = context.transaction()?;
-        Ok(match self.access().index.map(|place| &table.indexes[place]) {
-            Some(index) => {
-                let cursor = transaction.scan_index(table, index, range, direction);
-                cursor.only_columns(wanted.clone()).covered_by(index)
-            }
-            None => transaction.scan(table, range, direction).only_columns(wanted.clone()),
+        Ok(match self.access().index {
+            Some(place) => transaction.scan_index(table, &table.indexes[place], range, direction),
+            None => transaction.scan(table, range, direction),
         })
     }
+}
+
+/// Splits a range that has no bounds into the nulls of its next column, and then the other values.
+fn nulls_first(range: KeyFilter) -> [KeyFilter; 2] {
+    let nulls = KeyFilter { equal: [&range.equal[..], &[Value::Null]].concat(), ..KeyFilter::ALL };
+    [nulls, KeyFilter { upper: Bound::Excluded(Value::Null), ..range }]
 }
 
 impl Operator for TableScan {

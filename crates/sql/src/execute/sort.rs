@@ -4,6 +4,7 @@ use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
+use super::runs::for_each_run;
 use super::spill::Sorter;
 use super::stream::{Blocking, Limit};
 use super::{Operator, Row, Rows};
@@ -14,6 +15,7 @@ pub fn sort_limit(
     context: &mut Context,
     mut input: Rows,
     keys: Vec<SortKey<usize>>,
+    presorted: usize,
     limit_clause: &LimitClause,
 ) -> Result<Rows> {
     let mut count = |expr: &Option<Expr>, clause, code| match expr
@@ -32,32 +34,60 @@ pub fn sort_limit(
     let left = left.unwrap_or(u64::MAX);
     if !keys.is_empty() {
         let keep = skip.saturating_add(left).try_into().unwrap_or(usize::MAX);
-        input = Blocking::rows(move |context| {
-            let mut sorter = Sorter::new(context, keys).first(keep);
-            let mut row = Row::new();
-            while input.next(context, &mut row)? {
-                sorter.push(context, &row)?;
-            }
-            sorter.finish(context)
-        });
+        input = sort(context, input, keys, presorted, keep);
     }
     Ok(Box::new(Limit { input, skip, left }))
 }
 
-/// Sorts `input` by `keys`, whose expressions read its rows.
-pub fn sorted_by(mut input: Rows, keys: Vec<SortKey<Expr>>) -> Rows {
-    Blocking::rows(move |context| {
-        let (exprs, keys) = keys_in_place(keys.into_iter());
-        let mut sorter = Sorter::new(context, keys);
-        let mut row = Row::new();
-        let mut keyed = Row::new();
-        while input.next(context, &mut row)? {
-            Expr::eval_all(&exprs, &row, context, &mut keyed)?;
-            keyed.append(&mut row);
-            sorter.push(context, &keyed)?;
-        }
-        Ok(Box::new(WithoutKeys { input: sorter.finish(context)?, keys: exprs.len() }))
+/// Sorts rows that are sorted by the first `presorted` keys already. Only the first `keep` will be read.
+fn sort(
+    context: &Context,
+    input: Rows,
+    mut keys: Vec<SortKey<usize>>,
+    presorted: usize,
+    keep: usize,
+) -> Rows {
+    let places = keys.drain(..presorted).map(|key| key.by).collect();
+    for_each_run(input, places, context, move |context, mut run| {
+        let mut sorter = Sorter::new(context, keys.clone()).first(keep);
+        Blocking::rows(move |context| {
+            let mut row = Row::new();
+            while run.next(context, &mut row)? {
+                sorter.push(context, &row)?;
+            }
+            sorter.finish(context)
+        })
     })
+}
+
+/// Sorts `input` by `keys`, whose expressions read its rows.
+pub fn sorted_by(
+    context: &Context,
+    input: Rows,
+    keys: Vec<SortKey<Expr>>,
+    presorted: usize,
+) -> Rows {
+    let (exprs, keys) = keys_in_place(keys.into_iter());
+    let count = keys.len();
+    let keyed = Box::new(WithKeys { input, exprs, source: Row::new() });
+    Box::new(WithoutKeys { input: sort(context, keyed, keys, presorted, usize::MAX), keys: count })
+}
+
+struct WithKeys {
+    input: Rows,
+    exprs: Vec<Expr>,
+    source: Row,
+}
+
+impl Operator for WithKeys {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        if !self.input.next(context, &mut self.source)? {
+            return Ok(false);
+        }
+        Expr::eval_all(&self.exprs, &self.source, context, row)?;
+        row.append(&mut self.source);
+        Ok(true)
+    }
 }
 
 struct WithoutKeys {

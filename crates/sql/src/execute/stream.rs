@@ -6,6 +6,7 @@ use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
+use super::condition::Condition;
 use super::{Operator, Row, Rows};
 use crate::context::Context;
 use crate::functions::{Guard, Set};
@@ -52,62 +53,14 @@ impl<F: FnOnce(&mut Context) -> Result<Rows>> Operator for Blocking<F> {
     }
 }
 
-/// Splits sorted rows into runs that are equal at some positions.
-pub struct Runs {
-    input: Option<Rows>,
-    places: Vec<usize>,
-    /// The values at those positions in the current run, once it has a row.
-    shared: Option<Row>,
-    /// The first row of the next run, once the current one has ended.
-    ahead: Option<Row>,
-}
-
-impl Runs {
-    pub fn new(input: Rows, places: Vec<usize>) -> Runs {
-        Runs { input: Some(input), places, shared: None, ahead: None }
-    }
-
-    /// Begins the next run, after the current one has ended. Returns false if there is none.
-    pub fn advance(&mut self) -> bool {
-        self.shared = None;
-        self.ahead.is_some()
-    }
-
-    /// The next row of the current run.
-    pub fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        if let Some(first) = self.ahead.take_if(|_| self.shared.is_none()) {
-            *row = first;
-        } else if !self.input.as_mut().map_or(Ok(false), |input| input.next(context, row))? {
-            self.input = None;
-            return Ok(false);
-        }
-        let values = || self.places.iter().map(|place| &row[*place]);
-        let shared = self.shared.get_or_insert_with(|| values().cloned().collect());
-        let belongs = values().zip(&*shared).all(|(a, b)| a.compare(b).is_eq());
-        if !belongs {
-            self.ahead = Some(std::mem::take(row));
-        }
-        Ok(belongs)
-    }
-}
-
-/// Rewriting a long `OR` as a search costs about as much as testing it for this many rows. A subquery may
-/// start its filter again and again, for a row each time.
-const ROWS_BEFORE_SEARCH: u64 = 64;
-
 pub struct Filter {
     pub input: Rows,
-    pub condition: Expr,
-    pub tested: u64,
+    pub condition: Condition,
 }
 
 impl Operator for Filter {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         while self.input.next(context, row)? {
-            self.tested += 1;
-            if self.tested == ROWS_BEFORE_SEARCH {
-                self.condition.search_alternatives();
-            }
             if self.condition.holds(row, context)? {
                 return Ok(true);
             }

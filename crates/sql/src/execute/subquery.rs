@@ -16,7 +16,7 @@ use super::keys::Keys;
 use super::spill::RowBuffer;
 use super::{Row, start};
 use crate::context::Context;
-use crate::plan::{Subquery, SubqueryKind};
+use crate::plan::{Plan, Subquery, SubqueryKind, Work};
 
 pub enum CachedResult {
     Value(Value),
@@ -26,9 +26,12 @@ pub enum CachedResult {
 
 pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) -> Result<Value> {
     let (compared, captured) = operands.split_at(subquery.compared);
-    if !captured.is_empty() && !is_time_for_keys(subquery) {
+    let probe = subquery.probe.as_ref().filter(|_| subquery.null_is_false.get());
+    if (!captured.is_empty() || probe.is_some()) && !is_time_for_keys(subquery) {
         subquery.bindings.set(captured.to_vec());
-        return compute(context, subquery, compared);
+        let Some(probe) = probe else { return compute(context, subquery, compared) };
+        probe.operands.set(compared.to_vec());
+        return start(context, probe.plan.clone())?.next(context, &mut Row::new()).map(Value::from);
     }
     match (&*cached(context, subquery)?, &subquery.kind, &subquery.key_set) {
         (CachedResult::Value(value), ..) => Ok(value.clone()),
@@ -89,7 +92,25 @@ fn cached(context: &mut Context, subquery: &Subquery) -> Result<Rc<CachedResult>
 }
 
 fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Result<Value> {
-    let mut rows = start(context, subquery.plan.clone())?;
+    let (plan, work) = match &subquery.hashed {
+        None => return run(context, subquery, &subquery.plan, compared),
+        Some(hashed) if hashed.is_preferred() => (&hashed.plan, &hashed.hashed_work),
+        Some(hashed) => (&subquery.plan, &hashed.direct_work),
+    };
+    let before = context.tested_rows;
+    let value = run(context, subquery, plan, compared)?;
+    let tested = context.tested_rows - before;
+    work.update(|it| Work { runs: it.runs + 1, tested_rows: it.tested_rows + tested });
+    Ok(value)
+}
+
+fn run(
+    context: &mut Context,
+    subquery: &Subquery,
+    plan: &Plan,
+    compared: &[Value],
+) -> Result<Value> {
+    let mut rows = start(context, plan.clone())?;
     let mut row = Row::new();
     match &subquery.kind {
         SubqueryKind::Exists => rows.next(context, &mut row).map(Value::from),

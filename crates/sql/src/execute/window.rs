@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use wakeline_expr::{Accumulator, Aggregate, Expr, Function};
+use wakeline_expr::{Aggregate, Expr, Function, MovingAccumulator};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
+use super::runs::Runs;
 use super::sort::keys_in_place;
 use super::spill::{RowBuffer, Sorter};
-use super::stream::{Blocking, Ordinality, Runs};
+use super::stream::{Blocking, Ordinality};
 use super::{Operator, Row, Rows, agree};
 use crate::ast::{Frame, FrameBound, FrameUnit};
 use crate::context::Context;
@@ -52,9 +53,11 @@ struct Call {
     frame: Frame<usize>,
     /// The positions of the arguments in a member. The outcome of the filter comes just before them.
     arguments: Range<usize>,
-    /// The aggregate's state, and the rows that it covers. If the next frame starts at the same
-    /// row, only the additional rows are accumulated.
-    running: Option<(Accumulator, Range<usize>)>,
+    /// The aggregate's state, and the rows that it covers. For the next frame, it is only given the
+    /// rows that have entered or left, if it can be.
+    running: Option<(MovingAccumulator, Range<usize>)>,
+    /// Rows that have the same frame share its result.
+    last_result: Option<(Value, Range<usize>)>,
 }
 
 impl Window {
@@ -74,7 +77,13 @@ impl Window {
             let frame = call.frame.try_map(|offset| frame_offset(context, offset))?;
             let arguments = row_start + 1..row_start + 1 + call.arguments.len();
             row_start = arguments.end;
-            calls.push(Call { function: call.function, frame, arguments, running: None });
+            calls.push(Call {
+                function: call.function,
+                frame,
+                arguments,
+                running: None,
+                last_result: None,
+            });
         }
         let mut sorter = None;
         let (mut row, mut member) = (Row::new(), Row::new());
@@ -127,7 +136,7 @@ impl Window {
             std::mem::swap(&mut member, &mut previous);
         }
         groups.push(context, &[Value::Int(members.len() as i64)])?;
-        self.calls.iter_mut().for_each(|call| call.running = None);
+        self.calls.iter_mut().for_each(|call| (call.running, call.last_result) = (None, None));
         (self.index, self.group) = (0, 0);
         Ok(())
     }
@@ -271,18 +280,37 @@ impl Partition {
         function: &'static Function<Aggregate>,
         frame: Range<usize>,
     ) -> Result<Value> {
-        let (mut accumulator, taken) = (call.running.take())
-            .filter(|(_, taken)| taken.start == frame.start)
-            .unwrap_or_else(|| (Accumulator::new(function), frame.start..frame.start));
-        for index in taken.end..frame.end {
+        if let Some((result, _)) = call.last_result.as_ref().filter(|(_, last)| *last == frame) {
+            return Ok(result.clone());
+        }
+        let mut running = call.running.take().filter(|(_, taken)| frame.start <= taken.end);
+        while let Some((accumulator, taken)) =
+            running.as_mut().filter(|it| it.1.start < frame.start)
+        {
             context.backend.check()?;
-            let member = self.members.get(index)?;
-            if member[call.arguments.start - 1] == Value::Bool(true) {
-                accumulator.add(&member[call.arguments.clone()])?;
+            let left = self.counted_arguments(call, taken.start)?;
+            taken.start += 1;
+            if !left.map_or(Ok(true), |arguments| accumulator.remove(arguments))? {
+                running = None;
             }
         }
-        call.running = Some((accumulator.clone(), frame));
-        accumulator.finish(&context.style)
+        let (mut accumulator, taken) =
+            running.unwrap_or_else(|| (MovingAccumulator::new(function), frame.start..frame.start));
+        for index in taken.end..frame.end {
+            context.backend.check()?;
+            self.counted_arguments(call, index)?.map_or(Ok(()), |it| accumulator.add(it))?;
+        }
+        let result = accumulator.result(&context.style)?;
+        call.last_result = Some((result.clone(), frame.clone()));
+        call.running = Some((accumulator, frame));
+        Ok(result)
+    }
+
+    /// The arguments of a member, unless the call's filter leaves it out.
+    fn counted_arguments(&mut self, call: &Call, index: usize) -> Result<Option<&[Value]>> {
+        let member = self.members.get(index)?;
+        let counts = member[call.arguments.start - 1] == Value::Bool(true);
+        Ok(counts.then(|| &member[call.arguments.clone()]))
     }
 }
 

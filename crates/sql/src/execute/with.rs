@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::key;
 
-use super::spill::{Budget, RowBuffer, row_bytes};
+use super::spill::{Budget, RowBuffer};
 use super::{Operator, Row, Rows, start, start_change};
 use crate::context::Context;
 use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
@@ -26,7 +27,7 @@ struct Reader {
 
 pub fn read(context: &mut Context, table: &CommonTable) -> Result<Rows> {
     match &table.producer {
-        Producer::Query(plan) if table.readers.get() == 1 => start(context, plan.clone()),
+        Producer::Query(query) if table.readers.get() == 1 => start(context, query.plan().clone()),
         _ => Ok(Box::new(Reader { spool: spool(context, table)?, place: 0 })),
     }
 }
@@ -37,7 +38,7 @@ fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>
         return Ok(spool.clone());
     }
     let source = match &table.producer {
-        Producer::Query(plan) => start(context, plan.clone())?,
+        Producer::Query(query) => start(context, query.plan().clone())?,
         Producer::Change(change) => {
             let twice = || Error::new(SqlState::INTERNAL_ERROR, "a change was started twice");
             let Change { table, action, returning, .. } = *change.take().ok_or_else(twice)?;
@@ -104,16 +105,21 @@ impl Operator for Completing {
     }
 }
 
-/// The memory that a row of a recursive `UNION` takes to remember, excluding its key.
-const SEEN_ENTRY_BYTES: usize = 48;
+/// The memory that a row of a recursive `UNION` takes to remember.
+const SEEN_ENTRY_BYTES: usize = 2 * size_of::<Fingerprint>();
+
+/// Stands for a row, however long that is. The hashes have secret keys, so two different rows share one with a
+/// chance of 2^-128.
+type Fingerprint = [u64; 2];
 
 pub struct RecursiveUnion {
     current: Rows,
     step: Plan,
     working: Rc<WorkingTable>,
-    /// The rows of the current iteration, and their size in bytes.
-    latest: (Vec<Row>, usize),
-    seen: Option<HashSet<Box<[u8]>>>,
+    /// The rows of the current iteration.
+    latest: RowBuffer,
+    seen: Option<HashSet<Fingerprint>>,
+    hashes: [RandomState; 2],
     budget: Budget,
 }
 
@@ -123,27 +129,30 @@ impl RecursiveUnion {
         let current = start(context, first)?;
         let budget = Budget::new(context);
         let seen = (!all).then(HashSet::new);
-        Ok(RecursiveUnion { current, step, working, latest: Default::default(), seen, budget })
+        Ok(RecursiveUnion {
+            current,
+            step,
+            working,
+            latest: RowBuffer::new(context),
+            seen,
+            hashes: Default::default(),
+            budget,
+        })
     }
 
     fn is_new(&mut self, context: &Context, row: &Row) -> Result<bool> {
         let Some(seen) = &mut self.seen else { return Ok(true) };
-        // Keys are held as bytes, which take far less of a budget that cannot spill than values do.
         let mut encoded = Vec::new();
         row.iter().for_each(|value| key::encode_nullable(value, &mut encoded));
-        let bytes = SEEN_ENTRY_BYTES + encoded.len();
-        let is_new = seen.insert(encoded.into());
-        self.spend(context, if is_new { bytes } else { 0 }).map(|()| is_new)
-    }
-
-    /// These rows do not spill, so that a recursion with no end fails before it fills the disk.
-    fn spend(&mut self, context: &Context, bytes: usize) -> Result<()> {
-        if self.budget.spend(context, bytes) {
-            return Ok(());
+        let is_new = seen.insert(self.hashes.each_ref().map(|hash| hash.hash_one(&encoded)));
+        // The fingerprints do not spill, so that a recursion with no end fails before it fills the disk.
+        if !is_new || self.budget.spend(context, SEEN_ENTRY_BYTES) {
+            return Ok(is_new);
         }
-        let message = "a recursive query needs more memory than work_mem and the node allow";
-        Err(Error::new(SqlState::OUT_OF_MEMORY, message)
-            .hint("Check that the recursion ends, or raise work_mem for this session."))
+        let message = "a recursive UNION needs more memory than work_mem and the node allow";
+        Err(Error::new(SqlState::OUT_OF_MEMORY, message).hint(
+            "Check that the recursion ends. Use UNION ALL, or raise work_mem for this session.",
+        ))
     }
 }
 
@@ -152,21 +161,35 @@ impl Operator for RecursiveUnion {
         loop {
             while self.current.next(context, row)? {
                 if self.is_new(context, row)? {
-                    let bytes = row_bytes(row);
-                    self.spend(context, bytes)?;
-                    self.latest.0.push(row.clone());
-                    self.latest.1 += bytes;
-                    return Ok(true);
+                    return self.latest.push(context, row).map(|()| true);
                 }
             }
-            let (rows, bytes) = std::mem::take(&mut self.latest);
-            if rows.is_empty() {
+            if self.latest.len() == 0 {
                 return Ok(false);
             }
-            self.budget.give_back(bytes);
-            self.working.rows.replace(rows);
+            let rows = std::mem::replace(&mut self.latest, RowBuffer::new(context));
+            self.working.rows.replace(Some(rows));
             self.working.iteration.set(Vec::new());
             self.current = start(context, self.step.clone())?;
         }
+    }
+}
+
+/// Reads the rows of a recursive query's previous iteration.
+pub struct WorkingRows {
+    pub table: Rc<WorkingTable>,
+    pub next: usize,
+}
+
+impl Operator for WorkingRows {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.backend.check()?;
+        let mut rows = self.table.rows.borrow_mut();
+        let Some(rows) = rows.as_mut().filter(|rows| self.next < rows.len()) else {
+            return Ok(false);
+        };
+        row.clone_from(rows.get(self.next)?);
+        self.next += 1;
+        Ok(true)
     }
 }

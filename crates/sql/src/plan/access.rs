@@ -8,16 +8,17 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Index, IndexKey, Table};
 use wakeline_engine::Transaction;
-use wakeline_expr::{Comparison, Expr, ExprKind};
+use wakeline_expr::{Comparison, Expr};
 use wakeline_types::Result;
-use wakeline_value::key;
 
-use super::conditions::inline_columns;
-use super::{Estimate, SortKey, Subquery};
+use super::implication::{implies, standard_forms};
+use super::{Estimate, ScanOrder, Subquery, conjuncts};
 
 /// `IN` lists on several key columns multiply the number of seeks. A list that would take that
 /// number past this limit is used only as a filter.
-const COMBINATIONS_MAX: usize = 100_000;
+pub(super) const COMBINATIONS_MAX: usize = 100_000;
+/// The length that an array is taken to have while its value is not known.
+const UNKNOWN_ELEMENTS: usize = 10;
 
 #[derive(Clone)]
 pub struct Scan {
@@ -27,9 +28,7 @@ pub struct Scan {
     pub access: Access,
     /// For an `OR` whose operands need different keys. If there are branches, `access` is not used.
     pub branches: Vec<Branch>,
-    pub backward: bool,
-    /// Whether the rows come in the order that the query asked for.
-    pub is_ordered: bool,
+    pub order: ScanOrder,
     /// For each column, whether the query reads it. The other columns are left null.
     pub wanted: Vec<bool>,
     /// Whether each row is followed by its id, so that it can be locked.
@@ -51,9 +50,46 @@ pub struct Branch {
 pub struct Access {
     /// The position of the index to scan, or `None` to scan by primary key.
     pub index: Option<usize>,
-    /// For each leading key column, the values that it may equal.
-    pub prefixes: Vec<Vec<Expr>>,
+    /// One for each leading key column.
+    pub prefixes: Vec<Prefix>,
     pub next_key: NextKey,
+}
+
+/// The values that a key column may have.
+#[derive(Clone)]
+pub enum Prefix {
+    OneOf(Vec<Expr>),
+    /// The nth of these goes with the nth value of the prefix before, as in `(a, b) IN ((1, 2), (3, 4))`.
+    Paired(Vec<Expr>),
+    ElementOf(Expr),
+    Null,
+}
+
+impl Prefix {
+    /// About by how much this multiplies the number of seeks.
+    pub(super) fn count(&self) -> usize {
+        match self {
+            Prefix::OneOf(values) => values.len(),
+            Prefix::ElementOf(_) => UNKNOWN_ELEMENTS,
+            Prefix::Paired(_) | Prefix::Null => 1,
+        }
+    }
+
+    pub(super) fn is_single(&self) -> bool {
+        match self {
+            Prefix::OneOf(values) | Prefix::Paired(values) => values.len() == 1,
+            Prefix::ElementOf(_) => false,
+            Prefix::Null => true,
+        }
+    }
+
+    fn values_mut(&mut self) -> &mut [Expr] {
+        match self {
+            Prefix::OneOf(values) | Prefix::Paired(values) => values,
+            Prefix::ElementOf(array) => std::slice::from_mut(array),
+            Prefix::Null => &mut [],
+        }
+    }
 }
 
 /// What limits the key column that follows the prefixes.
@@ -61,7 +97,10 @@ pub struct Access {
 pub enum NextKey {
     #[default]
     Any,
+    NotNull,
     Within(Vec<KeyBound>),
+    /// It matches this pattern, and so begins with what comes before the first wildcard.
+    Like(Expr),
     /// That column and some after it, taken as a row, compare so with these values.
     Beyond(Comparison, Vec<Expr>),
     /// It is among the values in this column of a subquery's key set.
@@ -82,29 +121,15 @@ impl IndexShape {
             IndexKey::Expression(computed) => computed.compiled.load(),
         });
         let predicate = index.predicate.as_ref().map(|it| it.compiled.load()).transpose()?;
-        Ok(IndexShape {
-            keys: keys.collect::<Result<_>>()?,
-            predicate: super::conjuncts(predicate),
-        })
+        let predicate =
+            standard_forms(&conjuncts(predicate)).into_iter().map(Cow::into_owned).collect();
+        Ok(IndexShape { keys: keys.collect::<Result<_>>()?, predicate })
     }
 
-    /// Whether every row that meets all of `conditions` is known to have an entry.
+    /// Whether every row that meets all of `conditions`, which are in standard form, is known to have an
+    /// entry.
     pub fn serves(&self, conditions: &[&Expr]) -> bool {
         self.predicate.iter().all(|wanted| conditions.iter().any(|given| implies(given, wanted)))
-    }
-}
-
-fn implies(given: &Expr, wanted: &Expr) -> bool {
-    match (&given.kind, &wanted.kind) {
-        (ExprKind::Compare(_, pair), ExprKind::Not(test))
-            if let ExprKind::IsNull(value) = &test.kind =>
-        {
-            pair.iter().any(|operand| operand.kind == value.kind)
-        }
-        (ExprKind::Compare(Comparison::Equal, pair), ExprKind::In(value, members)) => {
-            pair[0] == **value && pair[1].as_constant().is_some_and(|it| members.contains(it))
-        }
-        _ => given == wanted,
     }
 }
 
@@ -123,8 +148,7 @@ impl Scan {
             usable: Rc::default(),
             access: Access::default(),
             branches: Vec::new(),
-            backward: false,
-            is_ordered: false,
+            order: ScanOrder::default(),
             has_row_ids: false,
             estimate: Estimate::default(),
             passing_rows: 0.0,
@@ -183,7 +207,21 @@ impl Scan {
             access.prefixes.len() + usize::from(matches!(access.next_key, NextKey::Among(..)));
         access.index.is_none_or(|place| self.table.indexes[place].unique)
             && fixed > 0
+            && !access.prefixes.iter().any(|it| matches!(it, Prefix::Null))
             && fixed == self.keys(access.index).len()
+    }
+
+    /// Whether no two rows of the table are equal in all of `values`, and not null there.
+    pub(super) fn has_unique_key_among(&self, values: &[Expr]) -> bool {
+        let is_total_and_unique = |(place, shape): &&(usize, IndexShape)| {
+            self.table.indexes[*place].unique && shape.predicate.is_empty()
+        };
+        let indexes = self.usable.iter().filter(is_total_and_unique).map(|(place, _)| Some(*place));
+        let is_given = |column: &Expr| values.iter().any(|it| it.kind == column.kind);
+        indexes
+            .chain([None])
+            .map(|index| self.keys(index))
+            .any(|key| !key.is_empty() && key.iter().all(is_given))
     }
 
     /// Uses the key of which `conditions` fix the most. This needs no estimates, and so suits the checks
@@ -195,69 +233,11 @@ impl Scan {
             accesses.min_by_key(|it| std::cmp::Reverse((self.is_unique(it), it.prefixes.len())));
         Scan { access: best.unwrap_or_default(), ..self }
     }
-
-    /// If `access` can return its rows in `order`, returns whether it has to go backward for that.
-    pub(super) fn direction_for(&self, access: &Access, order: &[SortKey<Expr>]) -> Option<bool> {
-        let is_fixed =
-            |index: &usize| access.prefixes.get(*index).is_some_and(|list| list.len() == 1);
-        let key = self.keys(access.index);
-        let mut varying = (0..key.len()).filter(|index| !is_fixed(index));
-        let mut backward = None;
-        for wanted in order {
-            let index = key.iter().position(|column| wanted.by.kind == column.kind)?;
-            if is_fixed(&index) {
-                continue;
-            }
-            let is_never_null =
-                matches!(key[index].kind, ExprKind::Column(at) if self.table.columns[at].not_null);
-            // Nulls are stored last, so a backward scan returns them first.
-            let fits = Some(index) == varying.next()
-                && key::keeps_order(key[index].ty)
-                && (is_never_null || wanted.nulls_first == wanted.descending)
-                && *backward.get_or_insert(wanted.descending) == wanted.descending;
-            if !fits {
-                return None;
-            }
-        }
-        Some(backward == Some(true))
-    }
 }
 
 impl Access {
-    /// Removes from `conditions` those that it uses.
-    fn limited_by(
-        index: Option<usize>,
-        keys: &[Expr],
-        conditions: &mut Vec<&Expr>,
-        may_use_subquery: bool,
-    ) -> Access {
-        let mut access = Access { index, ..Access::default() };
-        for (place, column) in keys.iter().enumerate() {
-            let combinations = access.combinations();
-            let lists = conditions.iter().enumerate();
-            let lists = lists.filter_map(|(at, it)| Some((at, alternatives(it, column)?)));
-            let affordable = |(_, list): &(usize, Vec<Expr>)| {
-                combinations == 1
-                    || list.len() == 1
-                    || combinations * list.len() <= COMBINATIONS_MAX
-            };
-            let Some((used, list)) = lists.min_by_key(|(_, list)| list.len()).filter(affordable)
-            else {
-                access.next_key = NextKey::from(
-                    &keys[place..],
-                    conditions,
-                    may_use_subquery && combinations == 1,
-                );
-                break;
-            };
-            conditions.remove(used);
-            access.prefixes.push(list);
-        }
-        access
-    }
-
     pub(super) fn combinations(&self) -> usize {
-        self.prefixes.iter().map(Vec::len).product()
+        self.prefixes.iter().map(Prefix::count).product()
     }
 
     pub(super) fn is_limited(&self) -> bool {
@@ -268,98 +248,9 @@ impl Access {
         let last: Vec<_> = match &mut self.next_key {
             NextKey::Within(bounds) => bounds.iter_mut().map(|bound| &mut bound.value).collect(),
             NextKey::Beyond(_, values) => values.iter_mut().collect(),
-            NextKey::Any | NextKey::Among(..) => Vec::new(),
+            NextKey::Like(pattern) => vec![pattern],
+            NextKey::Any | NextKey::NotNull | NextKey::Among(..) => Vec::new(),
         };
-        self.prefixes.iter_mut().flatten().chain(last)
-    }
-}
-
-impl NextKey {
-    /// Limits the first of `keys`, and removes from `conditions` those that it uses.
-    fn from(keys: &[Expr], conditions: &mut Vec<&Expr>, may_use_subquery: bool) -> NextKey {
-        let mut take = |find: &dyn Fn(&Expr) -> Option<NextKey>| {
-            let (place, found) =
-                conditions.iter().enumerate().find_map(|(at, it)| Some((at, find(it)?)))?;
-            conditions.remove(place);
-            Some(found)
-        };
-        let found = take(&|it| among(it, &keys[0]).filter(|_| may_use_subquery));
-        if let Some(found) = found.or_else(|| take(&|it| beyond(it, keys))) {
-            return found;
-        }
-        let mut bounds = Vec::new();
-        if key::keeps_order(keys[0].ty) {
-            conditions.retain(|it| bound(it, &keys[0]).map(|bound| bounds.push(bound)).is_none());
-        }
-        if bounds.is_empty() { NextKey::Any } else { NextKey::Within(bounds) }
-    }
-}
-
-/// Matches `column IN (query)`, and an `EXISTS` that comes to the same.
-fn among(condition: &Expr, column: &Expr) -> Option<NextKey> {
-    let ExprKind::Subquery(nested, operands) = &condition.kind else { return None };
-    let subquery = nested.0.clone().downcast::<Subquery>().ok()?;
-    let place = subquery.key_set.as_ref()?.sought.iter().position(|sought| {
-        let mut sought = sought.clone();
-        inline_columns(&mut sought, operands);
-        sought.kind == column.kind
-    })?;
-    Some(NextKey::Among(subquery, place))
-}
-
-/// Matches a comparison of rows, such as `(a, b) > (1, 2)`, whose columns begin as `keys` do.
-fn beyond(condition: &Expr, keys: &[Expr]) -> Option<NextKey> {
-    let (comparison, [left, right]) = condition.as_row_comparison()?;
-    let (comparison, columns, values) = match left.first()?.is_invariant() {
-        true => (comparison.mirrored(), right, left),
-        false => (comparison, left, right),
-    };
-    let fits = |((column, key), value): &((&Expr, &Expr), &Expr)| {
-        column.kind == key.kind && key::keeps_order(key.ty) && value.is_invariant()
-    };
-    let shared = columns.iter().zip(keys).zip(values).take_while(fits).count();
-    let comparison = match comparison {
-        _ if shared == 0 => return None,
-        Comparison::Equal | Comparison::NotEqual => return None,
-        exact if shared == columns.len() => exact,
-        other => or_equal(other),
-    };
-    Some(NextKey::Beyond(comparison, values[..shared].to_vec()))
-}
-
-pub(super) fn or_equal(comparison: Comparison) -> Comparison {
-    match comparison {
-        Comparison::Less => Comparison::LessOrEqual,
-        Comparison::Greater => Comparison::GreaterOrEqual,
-        other => other,
-    }
-}
-
-pub(super) fn bound(condition: &Expr, column: &Expr) -> Option<KeyBound> {
-    let ExprKind::Compare(comparison, pair) = &condition.kind else { return None };
-    let (comparison, value) = match &**pair {
-        [left, right] if left.kind == column.kind => (*comparison, right),
-        [left, right] if right.kind == column.kind => (comparison.mirrored(), left),
-        _ => return None,
-    };
-    let usable = comparison != Comparison::NotEqual && value.is_invariant();
-    usable.then(|| KeyBound { comparison, value: value.clone() })
-}
-
-/// The values of `column` that can satisfy `condition`, if it is `=`, `IN` or an `OR` of those.
-fn alternatives(condition: &Expr, column: &Expr) -> Option<Vec<Expr>> {
-    match &condition.kind {
-        ExprKind::In(operand, values) if operand.kind == column.kind => {
-            Some(values.iter().map(|value| Expr::constant(value.clone(), operand.ty)).collect())
-        }
-        ExprKind::Or(operands) => {
-            let lists = operands.iter().map(|operand| alternatives(operand, column));
-            Some(lists.collect::<Option<Vec<_>>>()?.concat())
-        }
-        _ => {
-            let equality =
-                bound(condition, column).filter(|b| b.comparison == Comparison::Equal)?;
-            Some(vec![equality.value])
-        }
+        self.prefixes.iter_mut().flat_map(Prefix::values_mut).chain(last)
     }
 }

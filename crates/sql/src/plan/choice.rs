@@ -4,24 +4,34 @@
 //! share a key with a few sampled ones.
 
 use wakeline_engine::KeyFilter;
-use wakeline_expr::{Environment, Expr, ExprKind, ExternalId};
-use wakeline_types::{Backend, Error, Result, SqlState};
-use wakeline_value::{Style, Value};
+use wakeline_expr::{Expr, ExprKind};
+use wakeline_types::Result;
 
 use super::access::Branch;
-use super::conditions::is_harmless;
+use super::conditions::{is_harmless, reads_outer_row};
 use super::cost::{HASH_ENTRY, INDEXED_ROW, SEEK, selectivity, test_cost};
-use super::{Access, Demand, Estimate, NextKey, Planner, Scan, all_of, conjuncts};
-use crate::context::Context;
+use super::foresight::Foresight;
+use super::{
+    Access, Demand, Estimate, NextKey, Planner, Scan, ScanOrder, all_of, conjuncts, standard_forms,
+};
 
 /// A full scan is costed as if the table had at least this many rows, since a small table may soon grow.
 const TABLE_ROWS_MIN: f64 = 1000.0;
 /// Of a longer list of ranges, only this many are measured.
 const MEASURED_RANGES: usize = 4;
-/// The share of rows within a bound whose value is not known yet, such as one computed from `now()`.
+/// The share of rows within a bound whose value is not known yet.
 const BOUND_SHARE: f64 = 0.03;
+/// The same for a lone bound from an outer row, as in `a.id < b.id`. That lies anywhere among the keys.
+const JOINED_BOUND_SHARE: f64 = 0.5;
 /// The most operands of an `OR` that are each given a branch.
 const BRANCHES_MAX: usize = 32;
+/// A scan turns round for each value of a column only if about this many rows share one. Fewer are quicker to
+/// sort.
+const TURNED_ROWS_MIN: f64 = 8.0;
+
+/// The chance that the rows which pass a filter all lie at the far end of a scan, as a queue's unfinished
+/// jobs do. A limit then spares nothing.
+const LATE_MATCH_RISK: f64 = 0.01;
 
 struct Candidate {
     access: Access,
@@ -33,7 +43,9 @@ struct Candidate {
 impl Planner<'_> {
     /// Plans `scan` for the rows that meet `conditions`, which the caller must still test.
     pub fn choose_access(&self, scan: Scan, conditions: &[Expr], demand: &Demand) -> Result<Scan> {
-        let conditions: Vec<_> = conditions.iter().collect();
+        let test_cost: f64 = conditions.iter().map(test_cost).sum();
+        let conditions = standard_forms(conditions);
+        let conditions: Vec<&Expr> = conditions.iter().map(AsRef::as_ref).collect();
         let mut candidates = self.candidates(&scan, &conditions, demand)?;
         if candidates.iter().all(|it| it.estimate.rows > 1.0) {
             for condition in &conditions {
@@ -44,23 +56,63 @@ impl Planner<'_> {
         let narrowest =
             candidates.iter().min_by(|a, b| a.estimate.rows.total_cmp(&b.estimate.rows));
         let passing_rows = narrowest.map_or(0.0, |it| it.passing_rows);
-        let test_cost: f64 = conditions.iter().map(|it| test_cost(it)).sum();
-        let costed = candidates.into_iter().map(|it| {
-            let direction = match it.branches.is_empty() {
-                true => scan.direction_for(&it.access, &demand.order),
-                false => demand.order.is_empty().then_some(false),
+        let mut best: Option<(f64, ScanOrder, Candidate)> = None;
+        for mut candidate in candidates {
+            let order = self.order_of(&scan, &mut candidate, demand)?;
+            let Estimate { rows, cost, .. } = candidate.estimate;
+            let filtered = Estimate {
+                rows: passing_rows,
+                cost: cost + rows * test_cost,
+                ..candidate.estimate
             };
-            let cost = it.estimate.cost + it.estimate.rows * test_cost;
-            let filtered = Estimate { rows: passing_rows, cost, ..it.estimate };
-            (demand.cost(filtered, direction.is_some()), direction, it)
-        });
-        let (_, direction, Candidate { access, branches, estimate, .. }) =
-            costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the primary key is a candidate");
+            let mut cost = demand.cost(filtered, order.presorted);
+            if demand.first_rows.is_some() {
+                cost +=
+                    LATE_MATCH_RISK * filtered.cost * (1.0 - passing_rows / rows.max(1.0)).max(0.0);
+            }
+            if best.as_ref().is_none_or(|(least, ..)| cost < *least) {
+                best = Some((cost, order, candidate));
+            }
+        }
+        let (_, order, Candidate { access, branches, estimate, .. }) =
+            best.expect("the primary key is a candidate");
         let mut scan = scan;
-        (scan.access, scan.branches) = (access, branches);
+        (scan.access, scan.branches, scan.order) = (access, branches, order);
         (scan.estimate, scan.passing_rows) = (estimate, passing_rows);
-        (scan.is_ordered, scan.backward) = (direction.is_some(), direction == Some(true));
         Ok(scan)
+    }
+
+    /// How `candidate` is read for `demand`. If that gives only a part of the order, the rows that tie in
+    /// that part must be read before the first is returned, and this adds them to its estimate.
+    fn order_of(
+        &self,
+        scan: &Scan,
+        candidate: &mut Candidate,
+        demand: &Demand,
+    ) -> Result<ScanOrder> {
+        let Candidate { access, branches, estimate, .. } = candidate;
+        let straight = match branches.is_empty() {
+            true => scan.order_for(access, &demand.order, false),
+            false => ScanOrder::default(),
+        };
+        if straight.presorted == 0 || straight.presorted == demand.order.len() {
+            return Ok(straight);
+        }
+        if demand.first_rows.is_none() || straight.tied_columns == 0 {
+            return Ok(ScanOrder::default());
+        }
+        let tied_rows = |order: ScanOrder| match order.presorted == demand.order.len() {
+            true => Ok(0.0),
+            false if order.tied_columns > scan.keys(access.index).len() => Ok(1.0),
+            false => self.rows_for_each_key(scan, access.index, order.tied_columns),
+        };
+        let (mut order, mut tied) = (straight, tied_rows(straight)?);
+        if tied >= TURNED_ROWS_MIN {
+            order = scan.order_for(access, &demand.order, true);
+            tied = tied_rows(order)?;
+        }
+        *estimate = estimate.in_runs_of(tied);
+        Ok(order)
     }
 
     fn candidates(
@@ -73,7 +125,7 @@ impl Planner<'_> {
         for (access, unused) in scan.accesses(conditions) {
             let is_of_use = access.is_limited()
                 || access.index.is_none_or(|place| scan.table.indexes[place].predicate.is_some())
-                || !demand.order.is_empty() && scan.direction_for(&access, &demand.order).is_some();
+                || scan.order_for(&access, &demand.order, false).presorted > 0;
             if !is_of_use {
                 continue;
             }
@@ -133,9 +185,15 @@ impl Planner<'_> {
             rows
         } else {
             let share = match &access.next_key {
+                NextKey::Within(bounds)
+                    if let [only] = &bounds[..]
+                        && reads_outer_row(&only.value) =>
+                {
+                    JOINED_BOUND_SHARE
+                }
                 NextKey::Within(bounds) => BOUND_SHARE / bounds.len() as f64,
-                NextKey::Beyond(..) => BOUND_SHARE,
-                NextKey::Any | NextKey::Among(..) => 1.0,
+                NextKey::Beyond(..) | NextKey::Like(_) => BOUND_SHARE,
+                NextKey::Any | NextKey::NotNull | NextKey::Among(..) => 1.0,
             };
             seeks * share * self.rows_for_each_key(scan, access.index, fixed)?
         };
@@ -160,8 +218,9 @@ impl Planner<'_> {
         if matches!(access.next_key, NextKey::Among(..)) {
             return Ok(None);
         }
-        let mut known = |value: &Expr| Foresight(self.context).value_of(value, &[]);
-        let Ok(ranges) = access.ranges(&scan.keys(access.index), None, &mut known) else {
+        let Ok(ranges) =
+            access.ranges(&scan.keys(access.index), None, &mut Foresight(self.context))
+        else {
             return Ok(None);
         };
         let measured = ranges.iter().step_by(ranges.len().div_ceil(MEASURED_RANGES).max(1));
@@ -177,8 +236,9 @@ impl Planner<'_> {
         let keys = scan.keys(index);
         let mut counts = Vec::new();
         for row in self.context.transaction()?.sample_rows(&scan.table)? {
-            let value =
-                |key| Foresight(self.context).value_of(key, &row).ok().filter(|it| !it.is_null());
+            let value = |key: &Expr| {
+                key.eval(&row, &mut Foresight(self.context)).ok().filter(|it| !it.is_null())
+            };
             if let Some(equal) = keys[..fixed].iter().map(value).collect() {
                 counts.push(self.rows_in(scan, index, &KeyFilter { equal, ..KeyFilter::ALL })?);
             }
@@ -189,34 +249,4 @@ impl Planner<'_> {
 
 fn mean(counts: &[f64]) -> f64 {
     counts.iter().sum::<f64>() / counts.len().max(1) as f64
-}
-
-/// Computes, while a query is planned, the expressions that need nothing but a row.
-struct Foresight<'a>(&'a Context);
-
-impl Foresight<'_> {
-    fn value_of(&mut self, expr: &Expr, row: &[Value]) -> Result<Value> {
-        match expr.any(&mut |kind| matches!(kind, ExprKind::Outer(..))) {
-            true => Err(not_known_yet()),
-            false => expr.eval(row, self),
-        }
-    }
-}
-
-fn not_known_yet() -> Error {
-    Error::new(SqlState::INTERNAL_ERROR, "a value is not known while its query is planned")
-}
-
-impl Environment for Foresight<'_> {
-    fn style(&self) -> &Style {
-        &self.0.style
-    }
-
-    fn backend(&self) -> &Backend {
-        &self.0.backend
-    }
-
-    fn call(&mut self, _: ExternalId, _: &[Value]) -> Result<Value> {
-        Err(not_known_yet())
-    }
 }

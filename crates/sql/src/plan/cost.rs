@@ -20,6 +20,8 @@ const TEST: f64 = 0.3;
 const EQUAL_SHARE: f64 = 0.05;
 /// The rows that a function, or a `LIMIT` that is not a constant, is taken to give.
 const UNKNOWN_ROWS: f64 = 100.0;
+/// The rows that a group is taken to have.
+pub const GROUP_ROWS: f64 = 10.0;
 
 #[derive(Clone, Copy, Default)]
 pub struct Estimate {
@@ -47,6 +49,12 @@ impl Estimate {
         }
     }
 
+    /// The estimate if rows are handled `run_rows` at a time, so that the first waits for that many.
+    pub fn in_runs_of(self, run_rows: f64) -> Estimate {
+        let first_run = self.of_first(run_rows).cost - self.startup;
+        Estimate { startup: self.startup + first_run, cost: self.cost + first_run, ..self }
+    }
+
     fn sorted(self) -> Estimate {
         Estimate::blocking(self.rows, self.cost + self.rows * self.rows.max(2.0).log2() / 4.0)
     }
@@ -62,9 +70,24 @@ pub struct Demand {
 }
 
 impl Demand {
+    /// The demand on an input that can be asked only for `order`, which stands for the first keys.
+    pub fn reduced_to(&self, order: Vec<SortKey<Expr>>) -> Demand {
+        let is_lost = order.is_empty() && !self.order.is_empty();
+        match self.first_rows {
+            Some(_) if !is_lost => Demand { order, ..*self },
+            None if order.len() == self.order.len() => Demand { order, first_rows: None },
+            _ => Demand::default(),
+        }
+    }
+
+    /// Whether the first rows can be returned before all are read, if they come sorted by `presorted` keys.
+    pub fn streams(&self, presorted: usize) -> bool {
+        presorted > 0 || self.order.is_empty()
+    }
+
     /// The cost of meeting the demand with a plan.
-    pub fn cost(&self, estimate: Estimate, is_ordered: bool) -> f64 {
-        match is_ordered {
+    pub fn cost(&self, estimate: Estimate, presorted: usize) -> f64 {
+        match self.streams(presorted) {
             true => self.first_rows.map_or(estimate, |rows| estimate.of_first(rows)).cost,
             false => estimate.sorted().cost,
         }
@@ -118,11 +141,11 @@ impl Plan {
         match self {
             Plan::Scan(scan) => scan.estimate,
             Plan::Join(join) => join.estimate,
-            Plan::CteScan(table) => table.estimate,
+            Plan::CteScan(table) => table.estimate(),
             Plan::View(scan) if scan.key.is_some() => Estimate::blocking(3.0, 100.0),
             Plan::View(_) => Estimate::blocking(1000.0, 10_000.0),
             Plan::Values(rows) => Estimate::streaming(rows.len() as f64, rows.len() as f64),
-            Plan::Sequence(_) => Estimate::streaming(1.0, 1.0),
+            Plan::Sequence(_) | Plan::Hashed(_) => Estimate::streaming(1.0, 1.0),
             Plan::Working(_) => Estimate::streaming(10.0, 10.0),
             Plan::Select(_) | Plan::WrittenJoin(_) => {
                 Estimate::streaming(UNKNOWN_ROWS, UNKNOWN_ROWS)
@@ -153,6 +176,11 @@ impl Plan {
                 let [left, right] = sides.each_ref().map(Plan::estimate);
                 Estimate { rows: left.rows + right.rows, cost: left.cost + right.cost, ..left }
             }
+            Plan::Merge(sides, _) => {
+                let [left, right] = sides.each_ref().map(Plan::estimate);
+                let (startup, cost) = (left.startup + right.startup, left.cost + right.cost);
+                Estimate { rows: left.rows + right.rows, startup, cost }
+            }
             Plan::SetOp { sides, .. } => {
                 let [left, right] = sides.each_ref().map(Plan::estimate);
                 let startup = right.cost + right.rows * HASH_ENTRY;
@@ -162,15 +190,23 @@ impl Plan {
                 let all = input.estimate();
                 Estimate { cost: all.cost + all.rows * HASH_ENTRY, ..all }
             }
-            Plan::Group { input, keys, .. } => {
+            Plan::Group { input, keys, sorted_by, .. } => {
                 let all = input.estimate();
-                let rows = if keys.is_empty() { 1.0 } else { (all.rows / 10.0).max(1.0) };
-                Estimate::blocking(rows, all.cost + all.rows * HASH_PROBE)
+                let rows = if keys.is_empty() { 1.0 } else { (all.rows / GROUP_ROWS).max(1.0) };
+                let cost = all.cost + all.rows * HASH_PROBE;
+                Estimate {
+                    rows,
+                    cost,
+                    startup: if sorted_by.is_empty() { cost } else { all.startup },
+                }
             }
             Plan::Windows(input, _) => input.estimate().sorted(),
-            Plan::SortLimit { input, keys, limit_clause } => {
-                let all =
-                    if keys.is_empty() { input.estimate() } else { input.estimate().sorted() };
+            Plan::SortLimit { input, keys, presorted, limit_clause } => {
+                let all = if keys.is_empty() || *presorted > 0 {
+                    input.estimate()
+                } else {
+                    input.estimate().sorted()
+                };
                 limit_clause.first_rows().map_or(all, |rows| all.of_first(rows))
             }
         }

@@ -5,13 +5,13 @@
 
 use std::rc::Rc;
 
-use wakeline_expr::{Bindings, Expr, ExprKind};
+use wakeline_expr::{Bindings, Expr, ExprKind, Nested};
 use wakeline_value::Style;
 
 use super::show::Names;
 use super::{
-    Access, Action, Change, CommonTable, Gauge, NextKey, Plan, Producer, Scan, Search, SortKey,
-    Subquery, Target,
+    Access, Action, Change, CommonTable, Gauge, NextKey, Plan, Prefix, Producer, Scan, Search,
+    SortKey, Subquery, Target,
 };
 use crate::ast::ExplainOptions;
 
@@ -96,11 +96,18 @@ struct Explainer<'a> {
     /// The `WITH` queries that have been described, with their columns. Each is described once, however
     /// many operators read it.
     common_tables: Vec<(Rc<CommonTable>, Vec<String>)>,
+    /// The same for subqueries.
+    subqueries: Vec<Nested>,
 }
 
 impl<'a> Explainer<'a> {
     fn new(style: &'a Style) -> Explainer<'a> {
-        Explainer { style, outer_rows: Vec::new(), common_tables: Vec::new() }
+        Explainer {
+            style,
+            outer_rows: Vec::new(),
+            common_tables: Vec::new(),
+            subqueries: Vec::new(),
+        }
     }
 
     fn names<'b>(&'b self, columns: &'b [String]) -> Names<'b> {
@@ -163,6 +170,7 @@ impl<'a> Explainer<'a> {
                 let (query, columns) = self.common_table(table);
                 Explanation { columns, ..Explanation::new("CTE Scan", Vec::from_iter(query)) }
             }
+            Plan::Hashed(rows) => self.over("Hash Lookup", [&rows.hashing.plan]),
             Plan::Recursion(both) => self.over("Recursive Union", [&both.first, &both.step]),
             Plan::Working(_) => self.over("WorkTable Scan", []),
             Plan::Complete(input, changes) => {
@@ -171,6 +179,7 @@ impl<'a> Explainer<'a> {
                 node
             }
             Plan::Append(sides) => self.over("Append", sides.each_ref()),
+            Plan::Merge(sides, _) => self.over("Merge Append", sides.each_ref()),
             Plan::SetOp { sides, keeps_common: true, .. } => {
                 self.over("Intersect", sides.each_ref())
             }
@@ -205,9 +214,13 @@ impl<'a> Explainer<'a> {
                 node.columns.splice(..0, numbered("window", calls.len()));
                 node
             }
-            Plan::Group { input, keys, aggregates } => {
-                let mut node = self
-                    .over(if keys.is_empty() { "Aggregate" } else { "HashAggregate" }, [&**input]);
+            Plan::Group { input, keys, aggregates, sorted_by } => {
+                let title = match (keys.is_empty(), sorted_by.is_empty()) {
+                    (true, _) => "Aggregate",
+                    (false, true) => "HashAggregate",
+                    (false, false) => "GroupAggregate",
+                };
+                let mut node = self.over(title, [&**input]);
                 self.subqueries(
                     &mut node,
                     aggregates.iter().flat_map(|it| it.inputs()).chain(keys),
@@ -226,10 +239,11 @@ impl<'a> Explainer<'a> {
                 node.columns = results.chain(keys.iter().map(|key| names.show(key))).collect();
                 node
             }
-            Plan::SortLimit { input, keys, limit_clause } => {
+            Plan::SortLimit { input, keys, presorted, limit_clause } => {
                 let mut node = self.plan(input);
                 if !keys.is_empty() {
-                    node = Explanation::new("Sort", vec![node]);
+                    let title = if *presorted > 0 { "Incremental Sort" } else { "Sort" };
+                    node = Explanation::new(title, vec![node]);
                     let name = |names: Names, by: &usize| {
                         names.columns.get(*by).cloned().unwrap_or_default()
                     };
@@ -298,26 +312,37 @@ impl<'a> Explainer<'a> {
         let table = &scan.table;
         let key = match access.index {
             Some(place) => Some(&table.indexes[place].name),
-            None if access.is_limited() || scan.backward => {
+            None if access.is_limited() || scan.order.backward => {
                 table.primary_key.as_ref().map(|key| &key.name)
             }
             None => None,
         };
-        let direction = if scan.backward { " Backward" } else { "" };
+        let direction = if scan.order.backward { " Backward" } else { "" };
         let title = match key {
             Some(key) => format!("Index Scan{direction} using {key} on {}", table.name),
             None => format!("Seq Scan on {}", table.name),
         };
         let names = self.names(columns);
         let keys = scan.keys(access.index);
-        let equality = |(key, values): (&Expr, &Vec<Expr>)| match &values[..] {
-            [value] => format!("({} = {})", names.show(key), names.show(value)),
-            _ => format!("({} IN ({}))", names.show(key), names.list(values, ", ")),
+        let equality = |(key, prefix): (&Expr, &Prefix)| {
+            let test = match prefix {
+                Prefix::OneOf(values) | Prefix::Paired(values) => match &values[..] {
+                    [value] => format!("= {}", names.show(value)),
+                    _ => format!("IN ({})", names.list(values, ", ")),
+                },
+                Prefix::ElementOf(array) => format!("= ANY ({})", names.show(array)),
+                Prefix::Null => "IS NULL".to_owned(),
+            };
+            format!("({} {test})", names.show(key))
         };
         let mut conditions: Vec<_> = keys.iter().zip(&access.prefixes).map(equality).collect();
         let rest = &keys[access.prefixes.len()..];
         match &access.next_key {
             NextKey::Any => {}
+            NextKey::NotNull => conditions.push(format!("({} IS NOT NULL)", names.show(&rest[0]))),
+            NextKey::Like(pattern) => {
+                conditions.push(format!("({} ~~ {})", names.show(&rest[0]), names.show(pattern)));
+            }
             NextKey::Among(..) => conditions.push(format!("({} IN SubPlan)", names.show(&rest[0]))),
             NextKey::Within(bounds) => conditions.extend(bounds.iter().map(|it| {
                 format!(
@@ -380,7 +405,7 @@ impl<'a> Explainer<'a> {
             return (None, columns.clone());
         }
         let node = match &table.producer {
-            Producer::Query(plan) => Some(self.plan(plan)),
+            Producer::Query(query) => Some(self.plan(query.plan())),
             Producer::Change(change) => change.borrow().as_deref().map(|it| self.change(it)),
         };
         let columns = node.as_ref().map(|it| it.columns.clone()).unwrap_or_default();
@@ -408,11 +433,22 @@ impl<'a> Explainer<'a> {
             expr.any(&mut |kind| {
                 if let ExprKind::Subquery(nested, operands) = kind
                     && let Some(subquery) = nested.0.downcast_ref::<Subquery>()
+                    && !self.subqueries.contains(nested)
                 {
+                    self.subqueries.push(nested.clone());
                     let captured = &operands[subquery.compared..];
                     self.enter(&subquery.bindings, captured, &node.columns);
                     if subquery.key_set.is_none() || !captured.is_empty() {
                         node.inputs.push(self.over("SubPlan", [&subquery.plan]));
+                    }
+                    if let Some(probe) =
+                        subquery.probe.as_ref().filter(|_| subquery.null_is_false.get())
+                    {
+                        self.enter(&probe.operands, &operands[..subquery.compared], &node.columns);
+                        node.inputs.push(self.over("Probing SubPlan", [&probe.plan]));
+                    }
+                    if let Some(hashed) = &subquery.hashed {
+                        node.inputs.push(self.over("Hashed SubPlan", [&hashed.plan]));
                     }
                     if let Some(set) = &subquery.key_set {
                         node.inputs.push(self.over("Hashed SubPlan", [&set.plan]));

@@ -38,7 +38,9 @@ impl Plan {
             Plan::Lock(lock) => vec![&mut lock.input],
             Plan::Join(join) => join.search.inputs_mut().chain([&mut join.outer]).collect(),
             Plan::Recursion(recursion) => vec![&mut recursion.first, &mut recursion.step],
-            Plan::Append(sides) | Plan::SetOp { sides, .. } => sides.iter_mut().collect(),
+            Plan::Append(sides) | Plan::Merge(sides, _) | Plan::SetOp { sides, .. } => {
+                sides.iter_mut().collect()
+            }
             Plan::Complete(input, _)
             | Plan::Ordinality(input)
             | Plan::Unique(input, _)
@@ -52,8 +54,7 @@ impl Plan {
             _ => Vec::new(),
         };
         inputs.into_iter().for_each(Plan::attach_gauges);
-        let plan = std::mem::replace(self, Plan::Values(Vec::new()));
-        *self = Plan::Measured(plan.into(), Rc::default());
+        *self = Plan::Measured(self.take().into(), Rc::default());
     }
 
     pub(super) fn unmeasured(&self) -> &Plan {

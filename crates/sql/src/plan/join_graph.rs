@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use wakeline_expr::{Comparison, Expr, ExprKind};
+use wakeline_value::Type;
 
-use super::conditions::{is_harmless, rejects_nulls};
+use super::conditions::{has_subquery, is_harmless, rejects_nulls};
 use super::{Correlation, Plan, WrittenJoin, columns_of, conjuncts, move_columns};
 use crate::ast::JoinKind;
 
@@ -24,8 +25,12 @@ pub(super) struct Input {
     pub places: Range<usize>,
     /// The conditions that read only this input's own row.
     pub own_conditions: Vec<Expr>,
+    /// The same for the conditions that an enclosing query tests.
+    pub hints: Vec<Expr>,
     /// Whether it is the side of an outer join that may have no row.
     pub is_optional: bool,
+    /// Whether it is left out, as it can change neither the number of rows nor a value that is read.
+    pub is_needless: bool,
     pub lateral: Option<Correlation>,
     /// The inputs that must be joined before it.
     pub needs: Vec<usize>,
@@ -56,6 +61,25 @@ impl Input {
             move_columns(&mut local, &|place| place - self.places.start);
             local
         })
+    }
+
+    /// Rewrites a condition to read this input's own row, and the other inputs' columns from `correlation`,
+    /// to which it adds them. Returns `None` if the result could fail where the join would not.
+    pub fn correlated(&self, condition: &Expr, correlation: &mut Correlation) -> Option<Expr> {
+        let may_have_guard = condition.any(&mut |kind| matches!(kind, ExprKind::And(_)));
+        if may_have_guard && !is_harmless(condition) || has_subquery(condition, |_| true) {
+            return None;
+        }
+        let mut local = condition.clone();
+        let mut replace = |kind: &ExprKind| {
+            let ExprKind::Column(place) = *kind else { return Ok(None) };
+            if self.places.contains(&place) {
+                return Ok(Some(ExprKind::Column(place - self.places.start)));
+            }
+            correlation.values.push(Expr::column(place, Type::Any));
+            Ok(Some(ExprKind::Outer(correlation.bindings.clone(), correlation.values.len() - 1)))
+        };
+        local.rewrite(&mut replace).ok().map(|()| local).filter(is_harmless)
     }
 
     pub fn link(&self, condition: &Expr) -> Option<Link> {
@@ -116,7 +140,9 @@ impl JoinGraph {
             bound,
             places,
             own_conditions: Vec::new(),
+            hints: Vec::new(),
             is_optional: false,
+            is_needless: false,
             lateral: None,
             needs: Vec::new(),
         });
@@ -146,8 +172,11 @@ impl JoinGraph {
     }
 
     /// Gives each input the conditions that it can test alone. Call it once all have been added.
-    pub fn distribute(&mut self) {
-        self.make_inner_where_possible();
+    pub fn distribute(&mut self, hints: &[Expr]) {
+        self.make_inner_where_possible(hints);
+        for input in self.inputs.iter_mut().filter(|it| !it.is_optional) {
+            input.hints = hints.iter().filter_map(|it| input.localized(it)).collect();
+        }
         for condition in std::mem::take(&mut self.conditions) {
             let Condition { expr, inputs, outer_join } = &condition;
             let index = outer_join.or(inputs.first().copied()).unwrap_or(0);
@@ -168,14 +197,12 @@ impl JoinGraph {
     }
 
     /// An outer join is an inner one if some condition would reject its rows of nulls.
-    fn make_inner_where_possible(&mut self) {
+    fn make_inner_where_possible(&mut self, hints: &[Expr]) {
         for (index, input) in self.inputs.iter_mut().enumerate().rev().filter(|it| it.1.is_optional)
         {
-            let rejects = |it: &Condition| {
-                it.outer_join.is_none()
-                    && rejects_nulls(&it.expr, &|place| input.places.contains(&place))
-            };
-            if self.conditions.iter().any(rejects) {
+            let tested = self.conditions.iter().filter(|it| it.outer_join.is_none());
+            let rejects = |it| rejects_nulls(it, &|place| input.places.contains(&place));
+            if tested.map(|it| &it.expr).chain(hints).any(rejects) {
                 input.is_optional = false;
                 for condition in &mut self.conditions {
                     condition.outer_join.take_if(|join| *join == index);

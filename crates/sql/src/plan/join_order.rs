@@ -12,7 +12,7 @@ use wakeline_expr::{Bindings, Comparison, Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::Type;
 
-use super::conditions::{comparison, is_repeatable};
+use super::conditions::comparison;
 use super::cost::{HASH_ENTRY, HASH_PROBE, RESTART, selectivity};
 use super::join_graph::{JoinGraph, Link};
 use super::planner::{Planned, Request};
@@ -30,22 +30,33 @@ const CLEARLY_CHEAPER: f64 = 0.8;
 const LATER_COST: f64 = 10.0;
 
 impl Planner<'_> {
-    pub(super) fn join(&self, join: WrittenJoin, request: Request) -> Result<Planned> {
-        let Request { conditions, wanted, demand } = request;
+    pub(super) fn join(&self, mut join: WrittenJoin, request: Request) -> Result<Planned> {
+        let Request { conditions, hints, wanted, demand } = request;
+        self.simplify_joins(&mut join);
         let width = join.widths[0] + join.widths[1];
         let mut graph = JoinGraph::default();
         if join.kind == JoinKind::Full {
             let wanted = wanted.into_iter().chain(columns_of(&conditions)).collect();
             let plan = self.full_join(join, wanted)?.filtered(all_of(conditions));
-            return Ok(Planned { plan, is_ordered: demand.order.is_empty() });
+            return Ok(Planned { plan, presorted: 0 });
         }
         graph.add_join(join, 0..width);
         graph.add_conditions(conditions, None);
-        graph.distribute();
+        graph.distribute(&hints);
+        graph.infer(&wanted);
         let joins = Joins::new(self, graph, &wanted)?;
         let path = joins.cheapest_path(&demand)?;
-        let is_ordered = path.first.is_ordered;
-        Ok(Planned { plan: joins.build(path, &wanted), is_ordered })
+        let presorted = path.first.presorted;
+        Ok(Planned { plan: joins.build(path, &wanted), presorted })
+    }
+
+    fn simplify_joins(&self, join: &mut WrittenJoin) {
+        join.condition = all_of(self.conditions(join.condition.take()));
+        for side in &mut join.sides {
+            if let Plan::WrittenJoin(inner) = side {
+                self.simplify_joins(inner);
+            }
+        }
     }
 
     fn full_join(&self, join: WrittenJoin, wanted: Vec<usize>) -> Result<Plan> {
@@ -70,7 +81,7 @@ impl Planner<'_> {
         filter: Option<Expr>,
         others: Option<(Plan, usize)>,
     ) -> Result<Target> {
-        let mut conditions = conjuncts(filter);
+        let mut conditions = self.conditions(filter);
         let mut search = None;
         if let Some((others, others_width)) = others {
             let width = scan.wanted.len();
@@ -78,7 +89,7 @@ impl Planner<'_> {
             graph.add_input(Plan::Scan(scan.clone().into()), 0..width);
             graph.add_input(others, width..width + others_width);
             graph.add_conditions(conditions, None);
-            graph.distribute();
+            graph.distribute(&[]);
             let joins = Joins::new(self, graph, &Vec::from_iter(0..width + others_width))?;
             let [own, others] = [0, 1].map(|index| joins.wholes[index].estimate);
             let mut step = joins.step(1, &[true, false], own)?;
@@ -164,13 +175,14 @@ impl<'a> Joins<'a> {
             let own = read.iter().filter(|place| input.places.contains(place));
             let request = Request {
                 conditions: input.own_conditions.clone(),
+                hints: input.hints.clone(),
                 wanted: own.map(|place| place - input.places.start).collect(),
                 demand: Demand::default(),
             };
-            let is_repeatable = input.bound.reads_only_with(&is_repeatable);
+            let is_repeatable = input.bound.is_deterministic();
             let bound = match is_repeatable {
                 true => input.bound.clone(),
-                false => std::mem::replace(&mut input.bound, Plan::Values(Vec::new())),
+                false => input.bound.take(),
             };
             let plan = planner.plan(bound, request.clone())?.plan;
             let estimate = plan.estimate();
@@ -225,6 +237,12 @@ impl<'a> Joins<'a> {
             conditions.push(comparison(link.comparison, link.inner, value));
             correlation.values.push(link.outer);
         }
+        let input = &self.graph.inputs[index];
+        let others = on
+            .iter()
+            .map(|it| &self.graph.conditions[*it].expr)
+            .filter(|it| input.link(it).is_none());
+        conditions.extend(others.filter_map(|it| input.correlated(it, &mut correlation)));
         let planned = match conditions.is_empty() {
             true => None,
             false => self.plan_again(index, conditions, Demand::default())?,
@@ -299,7 +317,9 @@ impl<'a> Joins<'a> {
     /// Joins every other input to `first`, of whose rows only `share` will be read.
     fn path(&self, start: usize, first: Planned, share: f64, may_reorder: bool) -> Result<Path> {
         let count = self.wholes.len();
-        let mut joined: Vec<_> = (0..count).map(|index| index == start).collect();
+        let mut joined: Vec<_> = (0..count)
+            .map(|index| index == start || self.graph.inputs[index].is_needless)
+            .collect();
         let whole = first.plan.estimate();
         let cost = whole.startup + (whole.cost - whole.startup) * share;
         let mut outer = Estimate { rows: whole.rows * share, cost, ..whole };
@@ -324,11 +344,12 @@ impl<'a> Joins<'a> {
     fn openings(&self, start: usize, demand: &Demand) -> Result<Vec<Planned>> {
         let input = &self.graph.inputs[start];
         let plan = self.wholes[start].plan.clone();
-        let mut openings = vec![Planned { plan, is_ordered: demand.order.is_empty() }];
-        let order = demand.order.iter().map(|key| Some(key.with(input.localized(&key.by)?)));
-        if let Some(order) = order.collect::<Option<Vec<_>>>().filter(|order| !order.is_empty()) {
-            let ordered = self.plan_again(start, Vec::new(), Demand { order, ..*demand })?;
-            openings.extend(ordered.filter(|it| it.is_ordered));
+        let mut openings = vec![Planned { plan, presorted: 0 }];
+        let order = demand.order.iter().map_while(|key| Some(key.with(input.localized(&key.by)?)));
+        let demand = demand.reduced_to(order.collect());
+        if !demand.order.is_empty() {
+            let ordered = self.plan_again(start, Vec::new(), demand)?;
+            openings.extend(ordered.filter(|it| it.presorted > 0));
         }
         Ok(openings)
     }
@@ -354,8 +375,8 @@ impl<'a> Joins<'a> {
         let share = demand.first_rows.map_or(1.0, |first| (first / rows.max(1.0)).min(1.0));
         let mut best: Option<(f64, Path)> = None;
         for mut path in paths {
-            let cost = if !path.first.is_ordered {
-                demand.cost(Estimate { rows, ..path.estimate() }, false)
+            let cost = if !demand.streams(path.first.presorted) {
+                demand.cost(Estimate { rows, ..path.estimate() }, 0)
             } else {
                 if share < 1.0 {
                     path = self.path(path.start, path.first, share, may_reorder)?;
@@ -401,7 +422,8 @@ impl<'a> Joins<'a> {
         let order = std::iter::once(start).chain(steps.iter().map(|step| step.input));
         let written: Vec<_> =
             order.flat_map(|index| self.graph.inputs[index].places.clone()).collect();
-        let mut positions = vec![0; written.len()];
+        let width = self.graph.inputs.iter().map(|it| it.places.len()).sum();
+        let mut positions = vec![0; width];
         written.iter().enumerate().for_each(|(position, place)| positions[*place] = position);
         let to = |place: usize| positions[place];
 
@@ -421,10 +443,10 @@ impl<'a> Joins<'a> {
             outer_width += input.places.len();
         }
         plan = plan.filtered(all_of(self.graph.last.iter().map(|it| moved(it, &to)).collect()));
-        if written.is_sorted() {
+        if written.len() == width && written.is_sorted() {
             return plan;
         }
-        let mut outputs = vec![Expr::null(Type::Any); written.len()];
+        let mut outputs = vec![Expr::null(Type::Any); width];
         wanted.iter().for_each(|place| outputs[*place] = Expr::column(to(*place), Type::Any));
         Plan::Project(plan.into(), outputs)
     }

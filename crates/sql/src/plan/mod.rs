@@ -5,18 +5,26 @@
 
 mod access;
 mod choice;
+mod combination;
 mod conditions;
 mod cost;
 mod explain;
+mod foresight;
 mod gauge;
+mod implication;
 mod join;
 mod join_graph;
+mod join_inference;
 mod join_order;
+mod key_conditions;
 mod nested;
+mod order;
 mod planner;
+mod pushdown;
 mod ranges;
 mod select;
 mod show;
+mod simplify;
 mod subquery;
 mod window;
 
@@ -27,13 +35,15 @@ use std::sync::Arc;
 use wakeline_catalog::{Sequence, Table};
 use wakeline_expr::{Aggregate, Expr, Function};
 
-pub use self::access::{Access, IndexShape, KeyBound, NextKey, Scan};
-pub use self::conditions::{all_of, columns_of, conjuncts, move_columns};
+pub use self::access::{Access, IndexShape, KeyBound, NextKey, Prefix, Scan};
+pub use self::conditions::{all_of, columns_of, conjuncts, is_repeatable, move_columns};
 pub use self::cost::{Demand, Estimate};
 pub use self::explain::Explanation;
 pub use self::gauge::Gauge;
+pub use self::implication::standard_forms;
 pub use self::join::{Hashing, Join, Lookup, Search, Target, WrittenJoin};
 pub use self::nested::*;
+pub use self::order::ScanOrder;
 pub use self::planner::Planner;
 pub use self::select::{Grouping, Select};
 pub use self::window::{WindowCall, WindowFunction};
@@ -56,11 +66,15 @@ pub enum Plan {
     Join(Box<Join>),
     /// Reads the rows of a `WITH` query.
     CteScan(Rc<CommonTable>),
+    /// Reads the rows of a correlated subquery's source that may match the outer row.
+    Hashed(Rc<HashedRows>),
     Recursion(Box<Recursion>),
     Working(Rc<WorkingTable>),
     /// After the input's last row, runs the data-modifying `WITH` queries to completion.
     Complete(Box<Plan>, Vec<Rc<CommonTable>>),
     Append(Box<[Plan; 2]>),
+    /// `UNION ALL` of two sides that are sorted by the keys, which keeps that order.
+    Merge(Box<[Plan; 2]>, Vec<SortKey<usize>>),
     /// `INTERSECT` if `keeps_common` is set, and otherwise `EXCEPT`.
     SetOp {
         sides: Box<[Plan; 2]>,
@@ -81,6 +95,8 @@ pub enum Plan {
         input: Box<Plan>,
         keys: Vec<Expr>,
         aggregates: Vec<AggregateCall>,
+        /// The positions of the grouped columns by which the input is sorted. The groups keep that order.
+        sorted_by: Vec<usize>,
     },
     /// Prepends the results of the window function calls to each row.
     Windows(Box<Plan>, Vec<WindowCall>),
@@ -95,6 +111,8 @@ pub enum Plan {
     SortLimit {
         input: Box<Plan>,
         keys: Vec<SortKey<usize>>,
+        /// The input is already sorted by this many of the keys.
+        presorted: usize,
         limit_clause: Box<LimitClause>,
     },
 }
@@ -110,6 +128,26 @@ impl Plan {
 
     pub fn completing(self, changes: Vec<Rc<CommonTable>>) -> Plan {
         if changes.is_empty() { self } else { Plan::Complete(self.into(), changes) }
+    }
+
+    /// Takes the plan, and leaves one that has no rows.
+    pub fn take(&mut self) -> Plan {
+        std::mem::replace(self, Plan::Values(Vec::new()))
+    }
+
+    fn sort_limit(
+        self,
+        mut keys: Vec<SortKey<usize>>,
+        presorted: usize,
+        limit_clause: LimitClause,
+    ) -> Plan {
+        if presorted >= keys.len() {
+            keys.clear();
+        }
+        if keys.is_empty() && limit_clause.is_empty() {
+            return self;
+        }
+        Plan::SortLimit { input: self.into(), keys, presorted, limit_clause: limit_clause.into() }
     }
 
     fn filtered(self, condition: Option<Expr>) -> Plan {
@@ -224,6 +262,8 @@ pub struct Lock {
     /// What to test again if a row has changed by the time that it is locked. Inner joins come first.
     pub rechecks: Vec<Recheck>,
     pub order: Vec<SortKey<Expr>>,
+    /// The input is already sorted by this many keys of `order`.
+    pub presorted: usize,
 }
 
 #[derive(Clone)]

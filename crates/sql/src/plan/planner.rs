@@ -2,22 +2,25 @@
 //! order that is wanted are all passed down as far as they can go.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
-use wakeline_expr::{Comparison, Expr, ExprKind};
+use wakeline_expr::{Comparison, Expr, Volatility};
 use wakeline_types::Result;
 
-use super::access::bound;
 use super::conditions::is_repeatable;
-use super::{Demand, Join, Lookup, Plan, Scan, Search, all_of, columns_of};
+use super::key_conditions::bound;
+use super::{CommonTable, Demand, Join, Lookup, Plan, Scan, Search, SetCall, all_of, columns_of};
 use crate::context::Context;
 
-/// How many times one query's joins may plan a view or a subquery again, to see what a lookup in it would
-/// cost. Nested views would otherwise take exponential time.
-const TRIALS_MAX: u32 = 256;
+/// A join plans a view or a subquery again, to see what a lookup in it would cost. Nested views would take
+/// exponential time, so that stops once this many `SELECT`s have been planned for one query.
+const SELECTS_MAX: u32 = 1024;
 
 pub struct Planner<'a> {
     pub(super) context: &'a Context,
-    trials_left: Cell<u32>,
+    planned_selects: Cell<u32>,
+    /// The most that any scan which has been planned would cost, if no limit stopped it.
+    pub(super) costliest_scan: Cell<f64>,
 }
 
 /// What is wanted of a plan.
@@ -25,6 +28,9 @@ pub struct Planner<'a> {
 pub(super) struct Request {
     /// The rows must meet all of these.
     pub conditions: Vec<Expr>,
+    /// The rows that do not meet these may be left out. They only guide the choice of keys, and are not
+    /// computed, so they see no row that a view hides.
+    pub hints: Vec<Expr>,
     /// The columns that are read. The others may be left null.
     pub wanted: Vec<usize>,
     pub demand: Demand,
@@ -33,13 +39,13 @@ pub(super) struct Request {
 #[derive(Clone)]
 pub(super) struct Planned {
     pub plan: Plan,
-    /// Whether the rows come in the order of the demand.
-    pub is_ordered: bool,
+    /// The rows come sorted by this many of the first keys of the demand.
+    pub presorted: usize,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(context: &'a Context) -> Planner<'a> {
-        Planner { context, trials_left: Cell::new(TRIALS_MAX) }
+        Planner { context, planned_selects: Cell::new(0), costliest_scan: Cell::new(0.0) }
     }
 
     /// Plans a query that has `width` columns.
@@ -57,83 +63,64 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn may_try(&self) -> bool {
-        self.trials_left.replace(self.trials_left.get().saturating_sub(1)) > 0
+        self.planned_selects.get() < SELECTS_MAX
     }
 
     pub(super) fn plan(&self, bound: Plan, request: Request) -> Result<Planned> {
         self.context.backend.check()?;
         match bound {
-            Plan::Select(select) => self.select(*select, request),
+            Plan::Select(select) => {
+                self.planned_selects.update(|count| count.saturating_add(1));
+                self.select(*select, request)
+            }
             Plan::WrittenJoin(join) => self.join(*join, request),
-            Plan::Scan(scan) => self.scan(*scan, request, &[]),
-            other => self.unordered(other, request),
+            Plan::Scan(scan) => self.scan(*scan, request),
+            Plan::CteScan(table) => self.common_table(table, request),
+            other => self.other(other, request),
         }
     }
 
-    /// Plans what can give its rows in no particular order. Set operations nest deeply, so the operands are
-    /// planned in place, which takes little stack.
-    fn unordered(&self, mut plan: Plan, request: Request) -> Result<Planned> {
-        let Request { mut conditions, wanted, demand } = request;
-        match &mut plan {
-            Plan::View(scan) => {
-                let column = scan.view.key_column();
-                scan.key = conditions.iter().find_map(|it| bound_on(it, column.as_ref()));
-            }
-            Plan::Append(sides) if conditions.iter().all(is_repeatable) => {
-                let conditions = std::mem::take(&mut conditions);
-                let request = Request { conditions, wanted, demand: Demand::default() };
-                self.in_place(&mut sides[0], request.clone())?;
-                self.in_place(&mut sides[1], request)?;
-            }
-            Plan::Append(sides) | Plan::SetOp { sides, .. } => {
-                self.whole(&mut sides[0])?;
-                self.whole(&mut sides[1])?;
-            }
-            Plan::Recursion(recursion) => {
-                self.whole(&mut recursion.first)?;
-                self.whole(&mut recursion.step)?;
-            }
-            Plan::Distinct { input, .. } => self.whole(input)?,
-            _ => {}
+    fn common_table(&self, table: Rc<CommonTable>, request: Request) -> Result<Planned> {
+        if let Some(query) = table.inlined() {
+            return self.plan(query.clone(), request);
         }
-        Ok(Planned { plan: plan.filtered(all_of(conditions)), is_ordered: demand.order.is_empty() })
+        if let Some(query) = table.query().filter(|it| it.planned.get().is_none()) {
+            let plan = self.query(query.bound.clone(), query.width)?;
+            let estimate = plan.estimate();
+            query.planned.get_or_init(|| (plan, estimate));
+        }
+        self.other(Plan::CteScan(table), request)
     }
 
-    fn in_place(&self, plan: &mut Plan, request: Request) -> Result<()> {
-        *plan = self.plan(std::mem::replace(plan, Plan::Values(Vec::new())), request)?.plan;
-        Ok(())
+    fn other(&self, mut plan: Plan, mut request: Request) -> Result<Planned> {
+        if let Plan::View(scan) = &mut plan {
+            let column = scan.view.key_column();
+            scan.key = request.conditions.iter().find_map(|it| bound_on(it, column.as_ref()));
+        }
+        let presorted = self.combination(&mut plan, &mut request)?;
+        Ok(Planned { plan: plan.filtered(all_of(request.conditions)), presorted })
     }
 
-    /// `hints` are conditions that the caller tests itself.
-    pub(super) fn scan(&self, scan: Scan, request: Request, hints: &[Expr]) -> Result<Planned> {
-        let Request { mut conditions, wanted, demand } = request;
-        let guards: Vec<_> = conditions.extract_if(.., |it| is_guard(it)).collect();
+    pub(super) fn scan(&self, scan: Scan, request: Request) -> Result<Planned> {
+        let Request { mut conditions, hints, wanted, demand } = request;
+        let guards: Vec<_> = conditions.extract_if(.., |it| it.is_invariant()).collect();
         let tested = conditions.len();
-        conditions.extend_from_slice(hints);
+        conditions.extend(hints);
         let mut scan = self.choose_access(scan, &conditions, &demand)?;
+        self.costliest_scan.update(|most| most.max(scan.estimate.cost));
         scan.wanted.fill(false);
         for place in wanted.into_iter().chain(columns_of(&conditions)) {
             scan.wanted[place] = true;
         }
         conditions.truncate(tested);
-        let (is_ordered, width) = (scan.is_ordered, scan.wanted.len());
+        let (presorted, width) = (scan.order.presorted, scan.wanted.len());
         let plan = Plan::Scan(scan.into()).filtered(all_of(conditions));
-        Ok(Planned { plan: guarded(plan, width, guards), is_ordered })
-    }
-
-    /// Plans an operand of a set operation, all of whose rows and columns are read.
-    fn whole(&self, plan: &mut Plan) -> Result<()> {
-        let wanted = (0..plan.selected_width()).collect();
-        self.in_place(plan, Request { wanted, ..Request::default() })
+        Ok(Planned { plan: guarded(plan, width, guards), presorted })
     }
 }
 
-/// Whether `condition` depends on an enclosing query's row, and not on this one's.
-fn is_guard(condition: &Expr) -> bool {
-    condition.any(&mut |kind| matches!(kind, ExprKind::Outer(..))) && condition.is_invariant()
-}
-
-/// Starts `plan` only if the `guards` hold, since computing its keys may otherwise fail.
+/// Starts `plan` only if the `guards` hold, which are the same for all its rows. Computing its keys may
+/// otherwise fail.
 fn guarded(plan: Plan, inner_width: usize, guards: Vec<Expr>) -> Plan {
     if guards.is_empty() {
         return plan;
@@ -152,14 +139,9 @@ fn bound_on(condition: &Expr, column: Option<&Expr>) -> Option<Expr> {
 }
 
 impl Plan {
-    /// The number of columns of a bound query.
-    fn selected_width(&self) -> usize {
-        match self {
-            Plan::Select(select) => select.outputs.len(),
-            Plan::Append(sides) | Plan::SetOp { sides, .. } => sides[1].selected_width(),
-            Plan::Distinct { input, .. } => input.selected_width(),
-            _ => 0,
-        }
+    /// Whether this bound plan gives the same rows however it is planned, and however often it runs.
+    pub fn is_deterministic(&self) -> bool {
+        self.reads_only_with(&is_repeatable)
     }
 
     /// Whether this bound plan only reads tables and system views, and all its expressions pass `test`.
@@ -167,7 +149,21 @@ impl Plan {
         match self {
             Plan::Scan(_) | Plan::View(_) => true,
             Plan::Values(rows) => rows.iter().flatten().all(test),
-            Plan::Append(sides) => sides.iter().all(|side| side.reads_only_with(test)),
+            Plan::CteScan(table) => table.is_repeatable() && table.dependencies.all_pass(test),
+            Plan::Append(sides) | Plan::SetOp { sides, .. } => {
+                sides.iter().all(|side| side.reads_only_with(test))
+            }
+            Plan::Distinct { input, .. } | Plan::Ordinality(input) => input.reads_only_with(test),
+            Plan::Project(input, outputs) => {
+                outputs.iter().all(test) && input.reads_only_with(test)
+            }
+            Plan::ProjectSet(input, calls) => {
+                let passes = |call: &SetCall| {
+                    call.function.signature.volatility != Volatility::Volatile
+                        && call.arguments.iter().all(test)
+                };
+                calls.iter().all(passes) && input.reads_only_with(test)
+            }
             Plan::WrittenJoin(join) => {
                 join.condition.iter().chain(&join.lateral.values).all(test)
                     && join.sides.iter().all(|side| side.reads_only_with(test))

@@ -3,12 +3,14 @@
 use std::ops::Bound;
 
 use wakeline_engine::KeyFilter;
-use wakeline_expr::{Comparison, Expr};
-use wakeline_types::Result;
-use wakeline_value::{Type, Value};
+use wakeline_expr::{Comparison, Environment, Expr};
+use wakeline_types::{Result, Timestamp};
+use wakeline_value::calendar::{self, DAY_MICROS};
+use wakeline_value::{Style, Type, Value, compare_lists};
 
-use super::access::or_equal;
-use super::{Access, KeyBound, NextKey};
+use super::access::COMBINATIONS_MAX;
+use super::key_conditions::{is_converted_time, or_equal};
+use super::{Access, KeyBound, NextKey, Prefix};
 use crate::execute::Row;
 
 impl Access {
@@ -18,64 +20,146 @@ impl Access {
         &self,
         keys: &[Expr],
         among: Option<Row>,
-        eval: &mut dyn FnMut(&Expr) -> Result<Value>,
+        environment: &mut dyn Environment,
     ) -> Result<Vec<KeyFilter>> {
-        let mut prefixes = vec![Row::new()];
-        for (alternatives, key) in self.prefixes.iter().zip(keys) {
-            prefixes = extended(
-                prefixes,
-                alternatives.iter().map(&mut *eval).collect::<Result<_>>()?,
-                key.ty,
-            );
+        let mut ranges = vec![KeyFilter::ALL];
+        let mut rest = keys;
+        for group in self.prefixes.chunk_by(|_, next| matches!(next, Prefix::Paired(_))) {
+            let keys = rest.split_off(..group.len()).expect("each prefix has a key column");
+            if let [Prefix::OneOf(values)] = group
+                && let [value] = &values[..]
+            {
+                let value = value.eval(&[], environment)?;
+                ranges.retain(|_| can_be_key(&value, keys[0].ty));
+                ranges.iter_mut().for_each(|range| range.equal.push(value.clone()));
+                continue;
+            }
+            let endings = points(group, keys, environment)?;
+            // An array can be longer than it was taken to be.
+            if ranges.len() > 1
+                && endings.len() > 1
+                && ranges.len() * endings.len() > COMBINATIONS_MAX
+            {
+                return Ok(ranges);
+            }
+            ranges = followed_by(&ranges, &endings);
         }
-        let rest = &keys[self.prefixes.len()..];
-        let endings = match (&self.next_key, among) {
-            (NextKey::Within(bounds), _) => within(bounds, rest[0].ty, eval)?.into_iter().collect(),
+        let mut endings = match (&self.next_key, among) {
+            (NextKey::Any, _) | (NextKey::Among(..), None) => return Ok(ranges),
+            (NextKey::Among(..), Some(values)) => {
+                let rows = values.into_iter().map(|value| vec![value]).collect();
+                return Ok(followed_by(&ranges, &distinct_points(rows, rest)));
+            }
+            (NextKey::NotNull, _) => vec![KeyFilter::ALL],
+            (NextKey::Within(bounds), _) => {
+                Vec::from_iter(within(bounds, rest[0].ty, environment)?)
+            }
+            (NextKey::Like(pattern), _) => Vec::from_iter(like(&pattern.eval(&[], environment)?)?),
             (NextKey::Beyond(comparison, values), _) => {
-                beyond(*comparison, values.iter().map(eval).collect::<Result<_>>()?, rest)
-            }
-            (_, among) => {
-                if let Some(values) = among {
-                    prefixes = extended(prefixes, values, rest[0].ty);
-                }
-                return Ok(prefixes
-                    .into_iter()
-                    .map(|equal| KeyFilter { equal, ..KeyFilter::ALL })
-                    .collect());
+                beyond(*comparison, computed(values, environment)?, rest)
             }
         };
-        let after = |prefix: &Row, ending: &KeyFilter| KeyFilter {
-            equal: [&prefix[..], &ending.equal].concat(),
-            ..ending.clone()
-        };
-        Ok(prefixes.iter().flat_map(|it| endings.iter().map(|ending| after(it, ending))).collect())
+        // None of those conditions holds for a null, and an index has its nulls last.
+        for ending in endings.iter_mut().filter(|it| it.upper == Bound::Unbounded) {
+            if self.index.is_some() {
+                ending.upper = Bound::Excluded(Value::Null);
+            }
+        }
+        Ok(followed_by(&ranges, &endings))
     }
+}
+
+fn computed(values: &[Expr], environment: &mut dyn Environment) -> Result<Row> {
+    values.iter().map(|value| value.eval(&[], environment)).collect()
 }
 
 fn can_be_key(value: &Value, ty: Type) -> bool {
     !value.is_null() && nearest_if_beyond(value, ty).is_none()
 }
 
-/// Each of `prefixes`, followed by each of `values`.
-fn extended(prefixes: Vec<Row>, mut values: Row, ty: Type) -> Vec<Row> {
-    values.retain(|value| can_be_key(value, ty));
-    values.sort_by(Value::compare);
-    values.dedup_by(|a, b| a.compare(b).is_eq());
-    let extend = |prefix: Row| {
-        values.iter().map(move |value| prefix.iter().chain([value]).cloned().collect())
+/// Each of `ranges`, which only fix some columns, limited further by each of `endings`.
+fn followed_by(ranges: &[KeyFilter], endings: &[KeyFilter]) -> Vec<KeyFilter> {
+    let after = |range: &KeyFilter, ending: &KeyFilter| KeyFilter {
+        equal: [&range.equal[..], &ending.equal].concat(),
+        lower: ending.lower.clone(),
+        upper: ending.upper.clone(),
     };
-    prefixes.into_iter().flat_map(extend).collect()
+    ranges.iter().flat_map(|range| endings.iter().map(|ending| after(range, ending))).collect()
+}
+
+/// The values that a prefix, with those that are paired with it, allows in the columns `keys`.
+fn points(
+    group: &[Prefix],
+    keys: &[Expr],
+    environment: &mut dyn Environment,
+) -> Result<Vec<KeyFilter>> {
+    let mut rows: Vec<Row> = Vec::new();
+    for prefix in group {
+        let values: Row = match prefix {
+            Prefix::Null => {
+                return Ok(vec![KeyFilter { equal: vec![Value::Null], ..KeyFilter::ALL }]);
+            }
+            Prefix::OneOf(values) | Prefix::Paired(values) => computed(values, environment)?,
+            Prefix::ElementOf(array) => match array.eval(&[], environment)? {
+                Value::Null => Row::new(),
+                array => array.as_array()?.iter().cloned().collect(),
+            },
+        };
+        rows.resize_with(values.len(), || Row::with_capacity(group.len()));
+        rows.iter_mut().zip(values).for_each(|(row, value)| row.push(value));
+    }
+    Ok(distinct_points(rows, keys))
+}
+
+fn distinct_points(mut rows: Vec<Row>, keys: &[Expr]) -> Vec<KeyFilter> {
+    rows.retain(|row| row.iter().zip(keys).all(|(value, key)| can_be_key(value, key.ty)));
+    rows.sort_by(|a, b| compare_lists(a, b));
+    rows.dedup_by(|a, b| compare_lists(a, b).is_eq());
+    rows.into_iter().map(|equal| KeyFilter { equal, ..KeyFilter::ALL }).collect()
+}
+
+/// The texts that begin as those must which match a pattern of `LIKE`.
+fn like(pattern: &Value) -> Result<Option<KeyFilter>> {
+    if pattern.is_null() {
+        return Ok(None);
+    }
+    let mut symbols = pattern.as_text()?.chars();
+    let literal = || match symbols.next()? {
+        '%' | '_' => None,
+        '\\' => symbols.next(),
+        plain => Some(plain),
+    };
+    let mut start: String = std::iter::from_fn(literal).collect();
+    let mut range = KeyFilter { lower: Bound::Included(start.as_str().into()), ..KeyFilter::ALL };
+    if let Some(following) = start.pop().and_then(|last| (last..=char::MAX).nth(1)) {
+        start.push(following);
+        range.upper = Bound::Excluded(start.into());
+    }
+    Ok(Some(range))
 }
 
 fn within(
     bounds: &[KeyBound],
     ty: Type,
-    eval: &mut dyn FnMut(&Expr) -> Result<Value>,
+    environment: &mut dyn Environment,
 ) -> Result<Option<KeyFilter>> {
     let mut range = KeyFilter::ALL;
     for KeyBound { comparison, value } in bounds {
-        let value = eval(value)?;
+        let is_converted = is_converted_time(ty, value.ty);
+        let value = value.eval(&[], environment)?;
         match nearest_if_beyond(&value, ty) {
+            None if is_converted && !value.is_null() => {
+                // A time that is too near the end of the calendar to be converted limits nothing.
+                let Ok([earliest, latest]) = local_times(&value, ty, environment.style()) else {
+                    continue;
+                };
+                if !matches!(comparison, Comparison::Less | Comparison::LessOrEqual) {
+                    narrow(&mut range, Comparison::GreaterOrEqual, earliest);
+                }
+                if !matches!(comparison, Comparison::Greater | Comparison::GreaterOrEqual) {
+                    narrow(&mut range, Comparison::LessOrEqual, latest);
+                }
+            }
             None if !value.is_null() => narrow(&mut range, *comparison, value),
             // The bound is outside the column's type, and every value of the type satisfies it.
             Some(nearest) if comparison.holds(nearest.compare(&value)) => {}
@@ -83,6 +167,29 @@ fn within(
         }
     }
     Ok(Some(range))
+}
+
+/// The least and the greatest value of `ty`, a `date` or a `timestamp`, that may convert to `time`. They differ
+/// if the zone's clocks change within a day of it.
+fn local_times(time: &Value, ty: Type, style: &Style) -> Result<[Value; 2]> {
+    let [earliest, latest] = match *time {
+        Value::Timestamptz(at) if calendar::is_finite(at) => {
+            let by_clock_after = |micros: i64| -> Result<Timestamp> {
+                Ok(Timestamp(calendar::to_local(Timestamp(at.0 + micros), style)?.0 - micros))
+            };
+            let mut times =
+                [by_clock_after(-DAY_MICROS)?, by_clock_after(0)?, by_clock_after(DAY_MICROS)?];
+            times.sort();
+            [times[0], times[2]]
+        }
+        Value::Timestamptz(at) | Value::Timestamp(at) => [at; 2],
+        _ => [calendar::NEGATIVE_INFINITY, calendar::INFINITY],
+    };
+    let as_key = |at| match ty {
+        Type::Date => calendar::from_days(calendar::to_days(at)).map(Value::Date),
+        _ => Ok(Value::Timestamp(at)),
+    };
+    Ok([as_key(earliest)?, as_key(latest)?])
 }
 
 /// The ranges for a comparison of rows. `(a, b) > (1, 2)` is `a = 1 AND b > 2`, and then `a > 1`.

@@ -7,11 +7,11 @@ use wakeline_expr::{Aggregate, Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
-use super::conditions::{inline_columns, is_harmless, is_repeatable};
+use super::conditions::{has_subquery, is_repeatable, place_of};
 use super::planner::{Planned, Request};
 use super::{
-    AggregateCall, Demand, LimitClause, Lock, LockedTable, Plan, Planner, Recheck, SetCall,
-    SortKey, WindowCall, all_of, columns_of, conjuncts, move_columns,
+    AggregateCall, Demand, LimitClause, Lock, LockedTable, Plan, Planner, Recheck, Scan, SetCall,
+    SortKey, WindowCall, all_of, columns_of, move_columns,
 };
 use crate::ast::JoinKind;
 
@@ -96,7 +96,7 @@ impl Select {
     }
 
     /// The positions in the source's row that the clauses after `WHERE` read.
-    fn columns_read(&mut self) -> Vec<usize> {
+    pub(super) fn columns_read(&mut self) -> Vec<usize> {
         match &self.grouping {
             Some(Grouping { keys, aggregates, .. }) => {
                 columns_of(aggregates.iter().flat_map(AggregateCall::inputs).chain(keys))
@@ -122,88 +122,6 @@ impl Select {
             && self.sets.is_empty()
             && self.unique_keys == 0
             && self.limit_clause.is_empty()
-    }
-
-    /// The column of the source that an output merely repeats.
-    fn source_column(&self, output: usize) -> Option<usize> {
-        let place_of =
-            |it: &Expr| if let ExprKind::Column(place) = it.kind { Some(place) } else { None };
-        let place = place_of(&self.outputs[output])?;
-        match &self.grouping {
-            Some(it) => place_of(&it.keys[place.checked_sub(it.aggregates.len())?]),
-            None => Some(place),
-        }
-    }
-
-    /// Makes a condition on the outputs a part of `WHERE`, if that changes nothing else.
-    fn absorb(&mut self, condition: &Expr) -> bool {
-        let places = columns_of([condition]);
-        let can_move = self.is_row_by_row()
-            && is_harmless(condition)
-            && !places.is_empty()
-            && places.iter().all(|output| self.source_column(*output).is_some());
-        if can_move {
-            let mut moved = condition.clone();
-            move_columns(&mut moved, &|output| self.source_column(output).unwrap_or(output));
-            let mut all = conjuncts(self.filter.take());
-            all.push(moved);
-            self.filter = all_of(all);
-        }
-        can_move
-    }
-
-    /// Rewrites an expression of the outputs to read the source's row, if each of those makes one output
-    /// row.
-    fn in_source(&self, expr: &Expr) -> Option<Expr> {
-        let is_projection = self.is_row_by_row() && self.grouping.is_none() && !self.distinct;
-        let mut inlined = is_projection.then(|| expr.clone())?;
-        inline_columns(&mut inlined, &self.outputs);
-        is_repeatable(&inlined).then_some(inlined)
-    }
-
-    fn drop_outputs_but(&mut self, wanted: impl Iterator<Item = usize>) {
-        let mut is_wanted = vec![self.distinct; self.outputs.len()];
-        wanted.for_each(|place| is_wanted[place] = true);
-        for (output, is_wanted) in self.outputs.iter_mut().zip(is_wanted) {
-            if !is_wanted && is_repeatable(output) {
-                *output = Expr::null(output.ty);
-            }
-        }
-    }
-
-    /// What the clauses after `WHERE` make of the rows of the source.
-    fn demand(&self) -> Demand {
-        if self.grouping.is_some() || !self.windows.is_empty() {
-            return Demand::default();
-        }
-        Demand { order: self.order.clone(), first_rows: self.limit_clause.first_rows() }
-    }
-
-    /// A lone `min` or `max` of a table's column needs only the first row in some order.
-    fn demand_of_extreme(&self) -> Option<Demand> {
-        let Grouping { keys, aggregates, .. } = self.grouping.as_ref()?;
-        let [AggregateCall { function, arguments, filter: None, .. }] = &aggregates[..] else {
-            return None;
-        };
-        let Aggregate::Extreme(wanted) = function.body else { return None };
-        (keys.is_empty() && matches!(self.source, Plan::Scan(_))).then(|| {
-            let descending = wanted == Ordering::Greater;
-            let order = vec![SortKey { by: arguments[0].clone(), descending, nulls_first: false }];
-            Demand { order, first_rows: Some(1.0) }
-        })
-    }
-
-    /// The demand of an enclosing query, if this one adds nothing to it.
-    fn inherited(&self, demand: &Demand) -> Option<Demand> {
-        let asks_something = !demand.order.is_empty() || demand.first_rows.is_some();
-        if self.outputs.iter().any(Expr::is_volatile) {
-            return None;
-        }
-        let order = demand.order.iter().map(|key| Some(key.with(self.in_source(&key.by)?)));
-        (asks_something && self.order.is_empty() && self.is_row_by_row() && self.grouping.is_none())
-            .then(|| {
-                Some(Demand { order: order.collect::<Option<_>>()?, first_rows: demand.first_rows })
-            })?
     }
 }
 
@@ -231,57 +149,104 @@ impl AggregateCall {
 
 impl Planner<'_> {
     pub(super) fn select(&self, mut select: Select, request: Request) -> Result<Planned> {
-        let Request { conditions: mut above, wanted, demand: outer_demand } = request;
+        let Request { conditions: mut above, hints, wanted, demand: outer_demand } = request;
+        select.absorb_having();
         above.retain(|condition| !select.absorb(condition));
-        let hints: Vec<_> = above.iter().filter_map(|it| select.in_source(it)).collect();
+        let hints: Vec<_> =
+            above.iter().chain(&hints).filter_map(|it| select.in_source(it)).collect();
         let inherited = select.inherited(&outer_demand);
         select.drop_outputs_but(wanted.into_iter().chain(columns_of(&above)));
 
-        let extreme = select.demand_of_extreme();
-        let (is_extreme, is_inherited) = (extreme.is_some(), inherited.is_some());
-        let demand = extreme.or(inherited).unwrap_or_else(|| select.demand());
-        let Planned { mut plan, is_ordered } = self.source(&mut select, demand, &hints)?;
-        if is_extreme && is_ordered {
-            let limit_clause =
-                LimitClause { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
-            plan = sort_limit(plan, Vec::new(), limit_clause);
-        }
-        let is_sorted = is_ordered && select.grouping.is_none() && select.windows.is_empty();
+        let is_inherited = inherited.is_some();
+        let mut demand = inherited.unwrap_or_else(|| select.own_demand(&outer_demand));
+        demand.order.iter_mut().for_each(|key| self.settle_choices(&mut key.by));
+        let demanded_keys = demand.order.len();
+        let demand = select.before_grouping(demand);
+        let mut sorted_by: Vec<_> =
+            demand.order.iter().filter_map(|key| place_of(&key.by)).collect();
+        let Planned { plan, presorted } = match self.extremes(&select)? {
+            Some(plan) => Planned { plan, presorted: 0 },
+            None => self.source(&mut select, demand, hints)?,
+        };
+        sorted_by.truncate(presorted);
+        let plan = grouped(plan, select.grouping.take(), sorted_by);
+        let presorted = presorted.min(demanded_keys);
         Ok(Planned {
-            plan: results(plan, select, is_sorted)?.filtered(all_of(above)),
-            is_ordered: outer_demand.order.is_empty() || is_inherited && is_ordered,
+            plan: results(plan, select, presorted)?.filtered(all_of(above)),
+            presorted: if is_inherited { presorted } else { 0 },
         })
     }
 
-    /// Plans `FROM`, `WHERE` and the locking clauses, and takes them out of `select`.
-    fn source(&self, select: &mut Select, demand: Demand, hints: &[Expr]) -> Result<Planned> {
-        let source = std::mem::replace(&mut select.source, Plan::Values(Vec::new()));
-        let filter = select.filter.take();
-        let Some((tables, width)) = select.locking.take() else {
-            let request =
-                Request { conditions: conjuncts(filter), wanted: select.columns_read(), demand };
-            return match source {
-                Plan::Scan(scan) => self.scan(*scan, request, hints),
-                other => self.plan(other, request),
+    /// If the query computes only `min` and `max` over one table, and a key has each in order, plans a
+    /// source of just the rows that have those values.
+    fn extremes(&self, select: &Select) -> Result<Option<Plan>> {
+        let (Some(Grouping { keys, aggregates, .. }), Plan::Scan(scan)) =
+            (&select.grouping, &select.source)
+        else {
+            return Ok(None);
+        };
+        let order_of = |call: &AggregateCall| match (call.function.body, &call.filter) {
+            (Aggregate::Extreme(wanted), None) if call.order.is_empty() => {
+                let descending = wanted == Ordering::Greater;
+                Some(SortKey { by: call.arguments[0].clone(), descending, nulls_first: descending })
+            }
+            _ => None,
+        };
+        let orders = aggregates.iter().map(order_of).collect::<Option<Vec<_>>>();
+        let may_repeat_filter = aggregates.len() == 1 || select.filter.iter().all(is_repeatable);
+        let Some(orders) = orders.filter(|_| keys.is_empty() && may_repeat_filter) else {
+            return Ok(None);
+        };
+        let wanted = columns_of(orders.iter().map(|key| &key.by));
+        let mut firsts = Vec::new();
+        for key in orders {
+            let mut conditions = self.conditions(select.filter.clone());
+            conditions.push(key.by.clone().null_test(true));
+            let demand = Demand { order: vec![key], first_rows: Some(1.0) };
+            let request = Request { conditions, wanted: wanted.clone(), demand, hints: Vec::new() };
+            let Planned { plan, presorted: 1 } = self.scan(Scan::clone(scan), request)? else {
+                return Ok(None);
             };
+            let one_row = LimitClause { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
+            firsts.push(plan.sort_limit(Vec::new(), 0, one_row));
+        }
+        Ok(firsts.into_iter().reduce(|a, b| Plan::Append([a, b].into())))
+    }
+
+    /// Plans `FROM`, `WHERE` and the locking clauses, and takes them out of `select`.
+    fn source(&self, select: &mut Select, demand: Demand, hints: Vec<Expr>) -> Result<Planned> {
+        let source = select.source.take();
+        let conditions = self.conditions(select.filter.take());
+        let Some((tables, width)) = select.locking.take() else {
+            return self.plan(
+                source,
+                Request { conditions, hints, wanted: select.columns_read(), demand },
+            );
         };
         let mut rechecks = Vec::new();
         join_rechecks(&source, 0, &mut rechecks);
-        rechecks.extend(filter.clone().map(|condition| Recheck { condition, optional: None }));
-        let request =
-            Request { conditions: conjuncts(filter), wanted: (0..width).collect(), demand };
-        let Planned { plan: input, is_ordered } = self.plan(source, request)?;
-        let order = if is_ordered { Vec::new() } else { select.order.clone() };
+        rechecks.extend(
+            all_of(conditions.clone()).map(|condition| Recheck { condition, optional: None }),
+        );
+        let request = Request { conditions, hints, wanted: (0..width).collect(), demand };
+        let Planned { plan: input, presorted } = self.plan(source, request)?;
+        let order = if presorted == select.order.len() { Vec::new() } else { select.order.clone() };
         Ok(Planned {
-            plan: Plan::Lock(Lock { input, tables, rechecks, order }.into()),
-            is_ordered: true,
+            plan: Plan::Lock(Lock { input, tables, rechecks, order, presorted }.into()),
+            presorted: select.order.len(),
         })
     }
 }
 
-/// Plans the clauses that follow `WHERE`. If `is_sorted`, the rows of `plan` are in the query's order.
-fn results(mut plan: Plan, mut select: Select, is_sorted: bool) -> Result<Plan> {
-    if is_sorted {
+fn grouped(input: Plan, grouping: Option<Grouping>, sorted_by: Vec<usize>) -> Plan {
+    let Some(Grouping { keys, aggregates, having }) = grouping else { return input };
+    Plan::Group { input: input.into(), keys, aggregates, sorted_by }.filtered(having)
+}
+
+/// Plans the clauses that follow `HAVING`. The rows of `plan` are sorted by `presorted` keys of the query's
+/// order.
+fn results(mut plan: Plan, mut select: Select, presorted: usize) -> Result<Plan> {
+    if presorted >= select.order.len() {
         // The order still tells which rows can be duplicates of each other.
         select.order.truncate(if select.distinct { usize::MAX } else { select.unique_keys });
     }
@@ -296,10 +261,7 @@ fn results(mut plan: Plan, mut select: Select, is_sorted: bool) -> Result<Plan> 
             })
         })?;
     }
-    let Select { grouping, sets, mut outputs, distinct, mut order, limit_clause, .. } = select;
-    if let Some(Grouping { keys, aggregates, having }) = grouping {
-        plan = Plan::Group { input: plan.into(), keys, aggregates }.filtered(having);
-    }
+    let Select { sets, mut outputs, distinct, mut order, limit_clause, .. } = select;
     if !windows.is_empty() {
         plan = Plan::Windows(plan.into(), windows);
     }
@@ -316,15 +278,15 @@ fn results(mut plan: Plan, mut select: Select, is_sorted: bool) -> Result<Plan> 
         plan = Plan::ProjectSet(plan.into(), sets);
     }
     if !distinct && !order.is_empty() {
-        return sorted(plan, outputs, (order, is_sorted), unique_keys, limit_clause);
+        return sorted(plan, outputs, (order, presorted), unique_keys, limit_clause);
     }
-    let mut keys = place_keys(order, &mut outputs);
+    let keys = place_keys(order, &mut outputs);
     plan = Plan::Project(plan.into(), outputs);
     if distinct {
-        let sorted_by = keys.extract_if(.., |_| is_sorted).map(|key| key.by).collect();
+        let sorted_by = keys.iter().take(presorted).map(|key| key.by).collect();
         plan = Plan::Distinct { input: plan.into(), sorted_by };
     }
-    Ok(sort_limit(plan, keys, limit_clause))
+    Ok(plan.sort_limit(keys, presorted, limit_clause))
 }
 
 /// The index of `expr` in `carried`. The expression is appended if it is not there yet.
@@ -345,18 +307,19 @@ fn place_keys(order: Vec<SortKey<Expr>>, carried: &mut Vec<Expr>) -> Vec<SortKey
 }
 
 /// Plans a sort and the final projection. A volatile output is computed after the sort, so that it
-/// runs in sorted order and only for the rows that are returned.
+/// runs in sorted order and only for the rows that are returned. Under a limit, so is a subquery.
 fn sorted(
     input: Plan,
     mut outputs: Vec<Expr>,
-    (order, is_sorted): (Vec<SortKey<Expr>>, bool),
+    (order, presorted): (Vec<SortKey<Expr>>, usize),
     unique_keys: usize,
     limit_clause: LimitClause,
 ) -> Result<Plan> {
     let mut carried = Vec::new();
     let keys = place_keys(order, &mut carried);
     for output in &mut outputs {
-        if output.is_volatile() && !carried.contains(output) {
+        let is_costly = limit_clause.limit.is_some() && has_subquery(output, |_| true);
+        if (output.is_volatile() || is_costly) && !carried.contains(output) {
             output.rewrite(&mut |kind| {
                 let ExprKind::Column(place) = kind else { return Ok(None) };
                 Ok(Some(ExprKind::Column(carry(&mut carried, Expr::column(*place, Type::Any)))))
@@ -367,19 +330,11 @@ fn sorted(
     }
     let input = Plan::Project(input.into(), carried);
     let plan = if unique_keys == 0 {
-        sort_limit(input, keys, limit_clause)
+        input.sort_limit(keys, presorted, limit_clause)
     } else {
         let places = keys[..unique_keys].iter().map(|key| key.by).collect();
-        let input = if is_sorted { input } else { sort_limit(input, keys, LimitClause::default()) };
-        let unique = Plan::Unique(input.into(), places);
-        sort_limit(unique, Vec::new(), limit_clause)
+        let input = input.sort_limit(keys, presorted, LimitClause::default());
+        Plan::Unique(input.into(), places).sort_limit(Vec::new(), 0, limit_clause)
     };
     Ok(Plan::Project(plan.into(), outputs))
-}
-
-fn sort_limit(input: Plan, keys: Vec<SortKey<usize>>, limit_clause: LimitClause) -> Plan {
-    if keys.is_empty() && limit_clause.is_empty() {
-        return input;
-    }
-    Plan::SortLimit { input: input.into(), keys, limit_clause: limit_clause.into() }
 }

@@ -119,8 +119,9 @@ impl Printer<'_> {
                 };
                 let (name, line) = (quote_identifier(&table.name.text), self.line(0));
                 Ok(format!(
-                    "{name}{} AS ({line}{}{line})",
+                    "{name}{} AS {}({line}{}{line})",
                     column_list(&table.columns),
+                    if table.is_materialized { "MATERIALIZED " } else { "" },
                     self.query(query)?
                 ))
             })

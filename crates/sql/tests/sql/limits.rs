@@ -95,6 +95,16 @@ fn a_recursion_that_keeps_its_rows_is_held_to_work_mem() {
 }
 
 #[test]
+fn the_rows_of_one_step_of_a_recursion_spill() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run("SET work_mem = '64kB'");
+    let wide = "WITH RECURSIVE r(n, step) AS (SELECT g, 1 FROM generate_series(1, 5000) g
+                UNION ALL SELECT n, step + 1 FROM r WHERE step < 3) SELECT count(*), sum(n * step) FROM r";
+    assert_eq!(client.ask(wide), "15000 | 75015000");
+}
+
+#[test]
 fn a_row_of_many_large_values_is_refused() {
     let query = format!("SELECT {}1", "length(repeat('x', 100000000)), ".repeat(11));
     assert_eq!(Node::start().connect().ask(&query), "54000");

@@ -110,3 +110,148 @@ fn what_can_fail_or_vary_is_computed_where_it_is_written() {
         assert_eq!(client.ask(&query), answer, "{query}");
     }
 }
+
+const JOBS: &str = "
+    CREATE TABLE jobs (id int PRIMARY KEY, owner int, priority int, done bool, name text, due timestamp,
+                       finished date, parent int);
+    INSERT INTO jobs SELECT g, g / 4, g % 3, g > 10, 'job' || g, '2020-01-01'::timestamp + g * interval '1 hour',
+                            CASE WHEN g > 10 THEN '2020-01-01'::date + g END, g / 2 FROM generate_series(1, 6000) g;
+    CREATE INDEX ON jobs (owner, priority); CREATE INDEX ON jobs (priority DESC, due); CREATE INDEX ON jobs (name);
+    CREATE INDEX ON jobs (due); CREATE INDEX ON jobs (finished); CREATE INDEX ON jobs (upper(name));
+    CREATE INDEX ON jobs (id) WHERE NOT done; CREATE INDEX ON jobs (id) WHERE parent IN (1, 2, 3);
+    CREATE VIEW families AS SELECT j.id, p.name FROM jobs j LEFT JOIN jobs p ON p.id = j.id + 0 AND p.id = j.id";
+
+#[track_caller]
+fn assert_each_reads_under(rows: u64, statements: &[&str]) {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(JOBS);
+    let read = statements.iter().map(|statement| (statement, rows_read(&mut client, statement)));
+    let excessive: Vec<_> = read.filter(|(_, read)| *read >= rows).collect();
+    assert!(excessive.is_empty(), "{excessive:#?}");
+}
+
+#[test]
+fn keys_serve_conditions_in_the_forms_that_programs_write() {
+    assert_each_reads_under(
+        100,
+        &[
+            "SELECT id FROM jobs WHERE finished IS NULL",
+            "SELECT id FROM jobs WHERE done = false",
+            "SELECT id FROM jobs WHERE parent = 2",
+            "SELECT id FROM jobs WHERE name LIKE 'job123' || '%'",
+            "SELECT id FROM jobs WHERE id = ANY ('{1,2}'::int2[]::int8[])",
+            "SELECT id FROM jobs WHERE id = ANY (ARRAY(SELECT id FROM jobs WHERE owner = 3))",
+            "SELECT id FROM jobs WHERE (owner, priority) IN ((1, 2), (7, 1))",
+            "SELECT id FROM jobs WHERE upper(name) IN (upper('job1'), upper('job2'))",
+            "SELECT id FROM jobs WHERE due > now()",
+            "SELECT id FROM jobs WHERE finished < timestamp '2020-02-01 12:00'",
+            "SELECT id FROM jobs WHERE (7 IS NULL OR owner = 7) AND (NULL::text IS NULL OR name = NULL)",
+            "SELECT id FROM jobs WHERE id = coalesce(7, id)",
+            "SELECT id FROM jobs WHERE NOT id > 5",
+            "SELECT id FROM jobs WHERE 1 = 0",
+            "DELETE FROM jobs WHERE 1 = 0",
+            "SELECT * FROM jobs a JOIN jobs b ON b.id IN (a.id * 2, a.id * 2 + 1) WHERE a.id = 9",
+            "SELECT * FROM jobs a JOIN jobs b ON b.id = a.parent OR b.owner = a.id WHERE a.id = 9",
+            "SELECT * FROM jobs a JOIN jobs b ON b.id = a.id AND b.done OR b.id = a.id AND a.done WHERE a.id < 9",
+            "SELECT * FROM jobs WHERE id = 7 AND id IN (SELECT owner FROM jobs)",
+            "SELECT * FROM jobs j WHERE id < 9 AND parent IN (SELECT id FROM jobs WHERE done = j.done)",
+        ],
+    );
+}
+
+#[test]
+fn conditions_move_to_the_tables_within_a_query() {
+    assert_each_reads_under(
+        100,
+        &[
+            "WITH named AS (SELECT * FROM jobs) SELECT * FROM named WHERE id = 7",
+            "WITH named AS (SELECT * FROM jobs) SELECT (SELECT count(*) FROM named WHERE owner = j.id) FROM jobs j WHERE id < 9",
+            "SELECT * FROM (SELECT owner, rank() OVER (PARTITION BY owner ORDER BY id) FROM jobs) s WHERE owner = 7",
+            "SELECT * FROM (SELECT DISTINCT ON (owner) * FROM jobs ORDER BY owner, id) s WHERE owner = 7",
+            "SELECT * FROM (SELECT id FROM jobs UNION SELECT owner FROM jobs) s WHERE id = 7",
+            "SELECT count(*) FROM jobs GROUP BY owner HAVING owner = 7",
+            "SELECT * FROM jobs a JOIN jobs b ON b.id = a.owner WHERE b.id = 5 AND a.done OR b.id = 6",
+            "SELECT * FROM jobs j LEFT JOIN (SELECT owner, rank() OVER (PARTITION BY owner) FROM jobs) s
+             ON s.owner = j.id WHERE j.id IN (7, 8)",
+            "SELECT * FROM (SELECT 'a' AS kind FROM jobs UNION ALL SELECT 'b') s WHERE kind = 'b'",
+            "SELECT * FROM families WHERE upper(name) = 'JOB7'",
+            "SELECT * FROM families WHERE id IN (SELECT id FROM jobs WHERE owner = 7)",
+        ],
+    );
+}
+
+#[test]
+fn a_limit_stops_the_scan_early_if_a_key_gives_the_start_of_the_order() {
+    assert_each_reads_under(
+        100,
+        &[
+            "SELECT id FROM jobs ORDER BY due DESC, id DESC LIMIT 9",
+            "SELECT id FROM jobs ORDER BY owner, name LIMIT 9",
+            "SELECT id FROM jobs ORDER BY priority DESC, due LIMIT 1 FOR UPDATE SKIP LOCKED",
+            "SELECT id FROM jobs ORDER BY finished DESC NULLS LAST LIMIT 9",
+            "SELECT id FROM jobs WHERE owner > 900 OR owner = 900 AND id > 3601 ORDER BY owner, id LIMIT 9",
+            "SELECT min(id), max(id), max(finished) FROM jobs",
+            "SELECT a.id, count(b.id) FROM jobs a LEFT JOIN jobs b ON b.owner = a.id GROUP BY 1 ORDER BY 1 LIMIT 9",
+            "SELECT a.id, b.id FROM jobs a JOIN jobs b ON b.owner = a.id ORDER BY 1, 2 LIMIT 9",
+            "SELECT id FROM jobs UNION ALL SELECT owner FROM jobs ORDER BY 1 DESC LIMIT 9",
+            "SELECT * FROM (SELECT * FROM jobs ORDER BY due DESC) s LIMIT 9",
+        ],
+    );
+}
+
+#[test]
+fn no_subquery_reads_a_whole_table_for_each_row() {
+    assert_each_reads_under(
+        100_000,
+        &[
+            "SELECT id FROM jobs a WHERE NOT EXISTS (SELECT FROM jobs b WHERE b.parent = a.parent AND b.name > a.name || '')",
+            "SELECT (SELECT count(*) FROM jobs b WHERE b.parent = a.id) FROM jobs a",
+            "SELECT (SELECT max(id) FROM jobs b WHERE b.parent = a.id) FROM jobs a",
+            "SELECT (SELECT count(*) FROM jobs b WHERE b.parent > a.id) FROM jobs a ORDER BY parent LIMIT 3",
+            "SELECT count(*) FROM (SELECT (SELECT count(*) FROM jobs b WHERE b.parent > a.id) FROM jobs a) s",
+            "WITH kept AS MATERIALIZED (SELECT parent FROM jobs) SELECT id FROM jobs WHERE EXISTS (SELECT FROM kept WHERE parent = id)",
+            "SELECT id FROM jobs WHERE NOT EXISTS (SELECT FROM generate_series(1, 5000) g WHERE g = id)",
+            "DELETE FROM jobs a USING jobs b WHERE a.parent = b.parent AND a.id < b.id",
+        ],
+    );
+}
+
+#[test]
+fn a_volatile_with_query_runs_once_and_for_all_its_rows() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    client.run("CREATE SEQUENCE numbers");
+    let numbered = "WITH numbered AS (SELECT id, nextval('numbers') n FROM customers)";
+    assert_eq!(client.ask(&format!("{numbered} SELECT n FROM numbered WHERE id = 7")), "7");
+    let twice = "SELECT (SELECT n FROM numbered WHERE id = c.id) FROM customers c WHERE id < 3";
+    assert_eq!(client.ask(&format!("{numbered} {twice}")), "2001; 2002");
+    assert_eq!(client.ask("SELECT currval('numbers')"), "4000");
+}
+
+#[test]
+fn a_condition_with_a_side_effect_runs_only_for_rows_that_meet_the_others() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    client.run("SELECT id FROM orders WHERE pg_try_advisory_lock(id) AND total = 7");
+    assert_eq!(client.ask("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"), "1");
+}
+
+#[test]
+fn an_outer_join_that_changes_nothing_is_left_out() {
+    assert_each_reads_under(6001, &["SELECT count(*) FROM families"]);
+}
+
+#[test]
+fn a_queue_is_polled_by_its_partial_index_even_if_many_jobs_wait() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run("CREATE TABLE outbox (id int PRIMARY KEY, sent date); CREATE INDEX ON outbox (id) WHERE sent IS NULL");
+    client.run("INSERT INTO outbox SELECT g, CASE WHEN g < 20000 THEN current_date END FROM generate_series(1, 25000) g");
+    assert_eq!(
+        rows_read(&mut client, "SELECT * FROM outbox WHERE sent IS NULL ORDER BY id LIMIT 9"),
+        9
+    );
+}

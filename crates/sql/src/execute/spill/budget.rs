@@ -49,10 +49,6 @@ impl Budget {
         is_granted
     }
 
-    pub fn give_back(&mut self, bytes: usize) {
-        self.used_bytes -= bytes;
-    }
-
     pub fn give_back_all(&mut self) {
         self.used_bytes = 0;
     }

@@ -14,4 +14,4 @@ pub use self::budget::{Budget, row_bytes};
 pub use self::buffer::RowBuffer;
 pub use self::hash_table::{HashTable, HashTableBuilder, Probe};
 pub use self::key_table::{Hash, KeyTable};
-pub use self::sorter::Sorter;
+pub use self::sorter::{Sorter, compare_rows};

@@ -24,7 +24,7 @@ const MERGE_WIDTH: usize = 64;
 const COPIES: usize = 4;
 
 #[inline]
-fn compare(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Ordering {
+pub fn compare_rows(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Ordering {
     let by_key = |key: &SortKey<usize>| {
         let a = &a[key.by];
         let b = &b[key.by];
@@ -143,7 +143,7 @@ impl Sorter {
 
     #[inline]
     pub fn push(&mut self, context: &Context, row: &[Value]) -> Result<()> {
-        if self.cutoff.as_ref().is_some_and(|last| compare(&self.keys, row, last).is_ge()) {
+        if self.cutoff.as_ref().is_some_and(|last| compare_rows(&self.keys, row, last).is_ge()) {
             return Ok(());
         }
         self.keep(context, row)

@@ -1,0 +1,113 @@
+//! Planning `UNION`, `INTERSECT` and `EXCEPT`. They nest deeply, so the operands are planned in place,
+//! which takes little stack.
+
+use wakeline_expr::{Expr, ExprKind};
+use wakeline_types::Result;
+
+use super::conditions::{is_harmless, is_repeatable};
+use super::planner::Request;
+use super::{Demand, LimitClause, Plan, Planner, SortKey};
+
+impl Planner<'_> {
+    /// Plans a set operation or a recursion, and takes from `request` the conditions that it passes to the
+    /// operands. Returns by how many keys of the demanded order its rows are sorted.
+    pub(super) fn combination(&self, plan: &mut Plan, request: &mut Request) -> Result<usize> {
+        match plan {
+            Plan::Append(sides) => {
+                let passed = request.for_operands(is_repeatable);
+                let keys = passed.demand.places();
+                let presorted = [
+                    self.in_place(&mut sides[0], passed.clone())?,
+                    self.in_place(&mut sides[1], passed)?,
+                ];
+                Ok(plan.merge(keys, presorted))
+            }
+            Plan::Distinct { input, sorted_by } => {
+                let passed = request.for_whole_rows(input);
+                sorted_by.extend(passed.demand.places().into_iter().map(|key| key.by));
+                sorted_by.truncate(self.in_place(input, passed)?);
+                Ok(sorted_by.len())
+            }
+            Plan::SetOp { sides, .. } => {
+                let passed =
+                    Request { demand: Demand::default(), ..request.for_whole_rows(&sides[1]) };
+                self.in_place(&mut sides[0], passed.clone())?;
+                self.in_place(&mut sides[1], passed).map(|_| 0)
+            }
+            Plan::Recursion(recursion) => {
+                let passed = Request::default().for_whole_rows(&recursion.first);
+                self.in_place(&mut recursion.first, passed.clone())?;
+                self.in_place(&mut recursion.step, passed).map(|_| 0)
+            }
+            _ => Ok(0),
+        }
+    }
+
+    fn in_place(&self, plan: &mut Plan, request: Request) -> Result<usize> {
+        let planned = self.plan(plan.take(), request)?;
+        *plan = planned.plan;
+        Ok(planned.presorted)
+    }
+}
+
+impl Request {
+    /// The request for an operand, which takes over the conditions that pass `may_move`.
+    fn for_operands(&mut self, may_move: impl Fn(&Expr) -> bool) -> Request {
+        let conditions = self.conditions.extract_if(.., |it| may_move(it)).collect();
+        let mut wanted = self.wanted.clone();
+        wanted.extend(super::columns_of(&self.conditions));
+        // Merging pays only if it spares the reading of most rows.
+        let is_column = |key: &&SortKey<Expr>| matches!(key.by.kind, ExprKind::Column(_));
+        let order: Vec<_> = self.demand.order.iter().take_while(is_column).cloned().collect();
+        let demand = match self.demand.first_rows {
+            Some(_) => self.demand.reduced_to(order),
+            None => Demand::default(),
+        };
+        Request { conditions, hints: self.hints.clone(), wanted, demand }
+    }
+
+    /// The request for an operand whose rows are compared with each other, so that all columns are read. A
+    /// condition moves only if it cannot tell equal rows apart.
+    fn for_whole_rows(&mut self, operand: &Plan) -> Request {
+        let passed = self.for_operands(|it| is_harmless(it) && is_repeatable(it));
+        Request { wanted: (0..operand.selected_width()).collect(), hints: Vec::new(), ..passed }
+    }
+}
+
+impl Demand {
+    /// The keys that are bare columns, by their positions.
+    fn places(&self) -> Vec<SortKey<usize>> {
+        let place = |key: &SortKey<Expr>| match key.by.kind {
+            ExprKind::Column(place) => Some(key.with(place)),
+            _ => None,
+        };
+        self.order.iter().map_while(place).collect()
+    }
+}
+
+impl Plan {
+    /// Turns an `Append` into a `Merge` by `keys`, if either side comes sorted by some of them. Returns by how
+    /// many keys its rows are then sorted.
+    fn merge(&mut self, keys: Vec<SortKey<usize>>, presorted: [usize; 2]) -> usize {
+        let Plan::Append(sides) = self else { return 0 };
+        if presorted == [0, 0] {
+            return 0;
+        }
+        let sides = [0, 1].map(|side| {
+            sides[side].take().sort_limit(keys.clone(), presorted[side], LimitClause::default())
+        });
+        let count = keys.len();
+        *self = Plan::Merge(sides.into(), keys);
+        count
+    }
+
+    /// The number of columns of a bound query.
+    fn selected_width(&self) -> usize {
+        match self {
+            Plan::Select(select) => select.outputs.len(),
+            Plan::Append(sides) | Plan::SetOp { sides, .. } => sides[1].selected_width(),
+            Plan::Distinct { input, .. } => input.selected_width(),
+            _ => 0,
+        }
+    }
+}
