@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use wakeline_types::Result;
 use wakeline_value::array::Array;
+use wakeline_value::json::Json;
 use wakeline_value::{Numeric, Style, Type, Value, check_value_size};
 
 use crate::cast::fit_integer;
@@ -230,6 +231,17 @@ impl Accumulator {
 
 fn gather(aggregate: Aggregate, kept: Vec<Value>, ty: Type, style: &Style) -> Result<Value> {
     let text = match aggregate {
+        Aggregate::JsonArray if ty == Type::Jsonb => {
+            // Each item is converted alone, since a tree of them all would take many times their size. It is
+            // put in brackets for that, so that the array counts towards its depth.
+            let item = |item: Value| {
+                let alone =
+                    Json::parse(&format!("[{}]", json::to_json(&item, style)?))?.to_string();
+                Ok(alone[1..alone.len() - 1].to_owned())
+            };
+            return json::enclose("[", kept.into_iter().map(item), ", ", "]")
+                .map(|text| Value::Jsonb(text.into()));
+        }
         Aggregate::JsonArray => {
             // PostgreSQL starts a line for each row or array.
             let is_structured =

@@ -257,6 +257,9 @@ impl FromStr for Numeric {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Numeric> {
+        if let Some(plain) = parse_short(text) {
+            return Ok(plain);
+        }
         let invalid = || Type::Numeric.invalid_input(text);
         let (negative, unsigned) = split_sign(text.trim_ascii());
         let is = |word: &str| unsigned.eq_ignore_ascii_case(word);
@@ -279,6 +282,25 @@ impl FromStr for Numeric {
         };
         Ok(if negative { magnitude.negate() } else { magnitude })
     }
+}
+
+/// Reads a number such as `-12.50`, which is how nearly every stored one is written, if it has few digits.
+fn parse_short(text: &str) -> Option<Numeric> {
+    let (negative, unsigned) = split_sign(text);
+    let (mut unscaled, mut decimals) = (0_i64, None);
+    for (place, byte) in unsigned.bytes().enumerate() {
+        match byte {
+            b'0'..=b'9' => {
+                unscaled = unscaled.checked_mul(10)?.checked_add((byte - b'0').into())?
+            }
+            b'.' if place > 0 && decimals.is_none() => {
+                decimals = Some(u8::try_from(unsigned.len() - place - 1).ok()?)
+            }
+            _ => return None,
+        }
+    }
+    let unscaled = if negative { -unscaled } else { unscaled };
+    (!unsigned.is_empty()).then(|| Numeric::scaled(unscaled.into(), decimals.unwrap_or(0)))
 }
 
 /// The radix, the bare digits and the scale of an unsigned number.

@@ -41,6 +41,7 @@ fn matches(
     let mut retry = None;
     loop {
         let matched = match pattern.next() {
+            Some('%') if pattern.as_str().is_empty() => return Ok(true),
             Some('%') => {
                 retry = Some((text.clone(), pattern.clone()));
                 continue;
@@ -57,6 +58,16 @@ fn matches(
             let Some((from, after_wildcard)) = &mut retry else { return Ok(false) };
             backend.check()?;
             from.next();
+            // Only a place that has the pattern's next plain character is worth trying.
+            if let Some(wanted) =
+                after_wildcard.clone().next().filter(|it| !matches!(it, '%' | '_' | '\\'))
+            {
+                let rest = from.as_str();
+                let Some(start) = rest.find(|found| same(&found, &wanted)) else {
+                    return Ok(false);
+                };
+                *from = rest[start..].chars();
+            }
             text = from.clone();
             pattern = after_wildcard.clone();
         }
