@@ -332,10 +332,9 @@ fn assigned_value(node: &SyntaxNode) -> Result<Expr> {
 }
 
 pub fn explain(node: &SyntaxNode) -> Result<Statement> {
-    let mut options = ExplainOptions::default();
-    let mut tokens = node.children_with_tokens();
-    options.analyze = tokens.any(|it| matches!(it.kind(), ANALYZE_KW | ANALYSE_KW));
-    open(node, &[EXPLAIN_KW, ANALYZE_KW, ANALYSE_KW, VERBOSE_KW], |parts| {
+    let analyze = node.children().any(|it| it.kind() == EXPLAIN_ANALYZE);
+    let mut options = ExplainOptions { analyze, ..ExplainOptions::default() };
+    open(node, &[EXPLAIN_KW, EXPLAIN_ANALYZE, EXPLAIN_VERBOSE], |parts| {
         parts.optional(EXPLAIN_OPTION_LIST, |all| {
             list(all, &[], |it| explain_option(it, &mut options))
         })?;
