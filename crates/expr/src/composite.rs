@@ -187,6 +187,17 @@ impl Expr {
 
     pub(crate) fn member_of_rows(mut self, mut list: Vec<Expr>, style: &Style) -> Result<Expr> {
         align_rows(&mut [&mut self].into_iter().chain(&mut list).collect::<Vec<_>>(), style)?;
+        // Columns are cheap to read again. Spelled out, a long list can be searched.
+        let is_column = |field: &Expr| match &field.kind {
+            ExprKind::Cast(from, _) => matches!(from.kind, ExprKind::Column(_)),
+            other => matches!(other, ExprKind::Column(_)),
+        };
+        if self.operands().iter().all(is_column) {
+            let equal = |member| self.clone().compare_rows(Comparison::Equal, member, style);
+            return Ok(Expr::boolean(ExprKind::Or(
+                list.into_iter().map(equal).collect::<Result<_>>()?,
+            )));
+        }
         self.shared(|subject| {
             let equal = |member| row_test(subject.clone(), Comparison::Equal, member);
             Ok(Expr::boolean(ExprKind::Or(list.into_iter().map(equal).collect())))

@@ -36,6 +36,7 @@ mod prepared;
 mod print;
 mod rules;
 mod session;
+mod stack;
 pub mod subscriptions;
 mod template;
 mod views;

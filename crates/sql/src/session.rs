@@ -20,6 +20,7 @@ use crate::ast::{Location, RoleName, Statement};
 use crate::command::{self, Outcome};
 use crate::context::Context;
 use crate::execute::Row;
+use crate::stack::check_stack;
 use crate::{Host, Output, copy, rules, syntax};
 
 /// What a ReadyForQuery message reports.
@@ -246,6 +247,7 @@ fn timed_commit_wait(context: &Context, output: &dyn Output) -> CommitWait {
 
 /// Runs the work of one statement within `statement_timeout`, and then releases its snapshot.
 fn timed<T>(context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
+    check_stack()?;
     let timeout = context.settings.current().statement_timeout;
     context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
     let outcome = work(context).and_then(|done| rules::finish_statement(context).map(|()| done));

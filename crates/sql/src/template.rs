@@ -177,8 +177,8 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
         acts && nested.is_empty() && self.exprs(returning.iter_mut().flat_map(|(_, all)| all))
     }
 
-    fn target(&mut self, Target { scan, filter, others, .. }: &mut Target) -> bool {
-        others.is_none() && self.keys(scan) && self.exprs(filter)
+    fn target(&mut self, Target { scan, guard, filter, others, .. }: &mut Target) -> bool {
+        others.is_none() && self.keys(scan) && self.exprs(guard) && self.exprs(filter)
     }
 
     fn keys(&mut self, scan: &mut Scan) -> bool {
@@ -207,7 +207,9 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
                 let rechecks = lock.rechecks.iter_mut().map(|recheck| &mut recheck.condition);
                 self.exprs(order.chain(rechecks)) && self.plan(&mut lock.input)
             }
-            Plan::Filter(input, condition) => self.exprs([condition]) && self.plan(input),
+            Plan::Filter(input, condition) | Plan::Guarded(input, condition) => {
+                self.exprs([condition]) && self.plan(input)
+            }
             Plan::Project(input, outputs) => self.exprs(outputs) && self.plan(input),
             Plan::SortLimit { input, limit_clause, .. } => {
                 self.exprs(limit_clause.offset.iter_mut().chain(&mut limit_clause.limit))

@@ -137,6 +137,11 @@ impl SqlState {
         std::str::from_utf8(&self.0).expect("codes are ASCII")
     }
 
+    /// Whether the error depends on which rows a query looks at, and not on the server or the session.
+    pub fn is_caused_by_a_row(self) -> bool {
+        ["21", "22", "23", "42"].iter().any(|class| self.as_str().starts_with(class))
+    }
+
     /// Whether the error is about a value, such as a division by zero.
     pub fn is_data_exception(self) -> bool {
         self.as_str().starts_with("22")

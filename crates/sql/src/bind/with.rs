@@ -100,11 +100,11 @@ fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result
                     true => recursion(inner, table, query),
                     false => locked_query(inner, query, &[], None),
                 })?;
-            let may_inline =
+            let is_inlinable =
                 !is_volatile && !table.is_materialized && !matches!(plan, Plan::Recursion(_));
             let query = CommonQuery {
-                may_inline,
-                is_deterministic: may_inline && plan.is_deterministic(),
+                is_inlinable,
+                is_deterministic: is_inlinable && plan.is_deterministic(),
                 bound: plan,
                 width: columns.len(),
                 planned: OnceCell::new(),

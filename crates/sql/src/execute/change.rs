@@ -74,7 +74,8 @@ impl Operator for Insert {
 
 /// The rows that match the `WHERE` clause of an `UPDATE` or a `DELETE`.
 struct Matches {
-    scan: TableScan,
+    /// `None` if the guard does not hold.
+    scan: Option<TableScan>,
     filter: Option<Condition>,
     others: Option<Matcher>,
     /// The last matching row, followed by the columns that it joined with in the other tables.
@@ -84,10 +85,11 @@ struct Matches {
 
 impl Matches {
     fn open(context: &mut Context, target: Target) -> Result<Matches> {
-        let Target { mut scan, filter, others, gauge } = target;
+        let Target { mut scan, guard, filter, others, gauge } = target;
+        let may_match = guard.map_or(Ok(true), |guard| guard.holds(&[], context))?;
         let filter = filter.map(|it| Condition::new(context, it)).transpose()?;
         let mut others = others.map(|search| Matcher::new(context, *search)).transpose()?;
-        if let Some(others) = &mut others {
+        if let Some(others) = others.as_mut().filter(|_| may_match) {
             let mut conditions = others.key_conditions(context)?;
             if !conditions.is_empty() {
                 conditions.extend(conjuncts(filter.as_ref().map(|it| it.expr().clone())));
@@ -97,7 +99,7 @@ impl Matches {
         }
         gauge.iter().for_each(|gauge| gauge.count_loop());
         Ok(Matches {
-            scan: TableScan::open(context, scan)?,
+            scan: may_match.then(|| TableScan::open(context, scan)).transpose()?,
             filter,
             others,
             joined: Row::new(),
@@ -131,11 +133,9 @@ impl Matches {
     }
 
     fn find(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<RowId>> {
-        let constant = self.filter.as_ref().and_then(|it| it.expr().as_constant());
-        if constant.is_some_and(|truth| *truth != Value::Bool(true)) {
-            return Ok(None);
-        }
-        while let Some(id) = self.scan.next_with_id(context, row)? {
+        while let Some(scan) = &mut self.scan
+            && let Some(id) = scan.next_with_id(context, row)?
+        {
             if self.holds(context, row)? {
                 return Ok(Some(id));
             }

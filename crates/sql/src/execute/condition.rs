@@ -51,7 +51,7 @@ fn list_elements(expr: &mut Expr, context: &mut Context) -> Result<()> {
                     *expr = pair[0].clone().one_of(members).negated_if(quantifier.all);
                 }
                 // A wrong value is an error only for a row that needs it.
-                Err(error) if !error.code.is_data_exception() => return Err(error),
+                Err(error) if !error.code.is_caused_by_a_row() => return Err(error),
                 _ => {}
             }
             Ok(())

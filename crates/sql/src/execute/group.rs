@@ -11,6 +11,7 @@ use super::spill::{Batches, Budget, Hash, KeyTable, Sorter};
 use super::{Operator, Row, Rows, agree};
 use crate::context::Context;
 use crate::plan::{AggregateCall, SortKey};
+use crate::stack::check_stack;
 
 /// The most inputs of a `DISTINCT` aggregate that are remembered. A larger table would miss the CPU's
 /// cache, and then saves little over sorting the repeats.
@@ -120,6 +121,7 @@ impl Groups {
     }
 
     fn gather(&mut self, context: &mut Context) -> Result<Gathered> {
+        check_stack()?;
         let mut unsorted: Vec<_> =
             self.aggregates.iter().map(|it| self.inputs_to_sort(context, it)).collect();
         let fresh: Vec<_> =

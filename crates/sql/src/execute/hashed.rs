@@ -30,10 +30,8 @@ impl Matching {
             }
         };
         let (mut probe, mut key) = (Probe::default(), Row::new());
-        if table.len() > 0 {
-            Expr::eval_all(&rows.hashing.outer_keys, &[], context, &mut key)?;
-            table.seek(&mut probe, Some(Hash::of(&key)));
-        }
+        Expr::eval_all(&rows.hashing.outer_keys, &[], context, &mut key)?;
+        table.seek(&mut probe, Some(Hash::of(&key)));
         Ok(Matching { table, probe })
     }
 }

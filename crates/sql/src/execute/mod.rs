@@ -41,6 +41,7 @@ pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
 use crate::plan::{Plan, ViewScan};
+use crate::stack::check_stack;
 use crate::views::sequence_row;
 
 pub type Row = Vec<Value>;
@@ -54,6 +55,7 @@ pub trait Operator {
 pub type Rows = Box<dyn Operator>;
 
 pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
+    check_stack()?;
     Ok(match plan {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
         Plan::Scan(scan) => Box::new(scan::TableScan::open(context, *scan)?),
@@ -99,6 +101,10 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             let condition = condition::Condition::new(context, condition)?;
             Box::new(stream::Filter { input: start(context, *input)?, condition })
         }
+        Plan::Guarded(input, guard) => stream::Blocking::rows(move |context| {
+            let input = if guard.holds(&[], context)? { *input } else { Plan::Values(Vec::new()) };
+            start(context, input)
+        }),
         Plan::Project(input, mut outputs) => {
             fold_all(context, &mut outputs)?;
             Box::new(stream::Project {

@@ -11,6 +11,7 @@ use super::{Operator, Row, Rows};
 use crate::context::Context;
 use crate::functions::{Guard, Set};
 use crate::plan::SetCall;
+use crate::stack::check_stack;
 
 pub struct Values(pub vec::IntoIter<Vec<Expr>>);
 
@@ -47,6 +48,7 @@ impl<F: FnOnce(&mut Context) -> Result<Rows> + 'static> Blocking<F> {
 impl<F: FnOnce(&mut Context) -> Result<Rows>> Operator for Blocking<F> {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         if let Some(prepare) = self.prepare.take() {
+            check_stack()?;
             self.rows = Some(prepare(context)?);
         }
         self.rows.as_mut().map_or(Ok(false), |rows| rows.next(context, row))

@@ -4,7 +4,7 @@
 //! known. Any other subquery runs when it is first needed, and its result is cached. A subquery that only
 //! tests for membership can instead be answered from a [`KeySet`](crate::plan::KeySet).
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use wakeline_expr::Expr;
@@ -92,16 +92,24 @@ fn cached(context: &mut Context, subquery: &Subquery) -> Result<Rc<CachedResult>
 }
 
 fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Result<Value> {
-    let (plan, work) = match &subquery.hashed {
-        None => return run(context, subquery, &subquery.plan, compared),
-        Some(hashed) if hashed.is_preferred() => (&hashed.plan, &hashed.hashed_work),
-        Some(hashed) => (&subquery.plan, &hashed.direct_work),
+    let Some(hashed) = &subquery.hashed else {
+        return run(context, subquery, &subquery.plan, compared);
     };
-    let before = context.tested_rows;
-    let value = run(context, subquery, plan, compared)?;
-    let tested = context.tested_rows - before;
-    work.update(|it| Work { runs: it.runs + 1, tested_rows: it.tested_rows + tested });
-    Ok(value)
+    let mut counted_run = |plan, work: &Cell<Work>| {
+        let before = context.tested_rows;
+        let value = run(context, subquery, plan, compared)?;
+        let tested = context.tested_rows - before;
+        work.update(|it| Work { runs: it.runs + 1, tested_rows: it.tested_rows + tested });
+        Ok::<_, Error>(value)
+    };
+    if hashed.is_preferred() {
+        match counted_run(&hashed.plan, &hashed.hashed_work) {
+            // The table is built from all the rows, and one that no outer row matches may have failed.
+            Err(error) if error.code.is_caused_by_a_row() => hashed.has_failed.set(true),
+            outcome => return outcome,
+        }
+    }
+    counted_run(&subquery.plan, &hashed.direct_work)
 }
 
 fn run(

@@ -1,12 +1,19 @@
 //! Planning `UNION`, `INTERSECT` and `EXCEPT`. They nest deeply, so the operands are planned in place,
 //! which takes little stack.
 
+use std::cell::LazyCell;
+
 use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::Result;
 
-use super::conditions::{is_harmless, is_repeatable};
+use super::conditions::{is_harmless, is_repeatable, size_in_bytes};
 use super::planner::Request;
 use super::{Demand, LimitClause, Plan, Planner, SortKey};
+
+/// A condition is copied into each operand. One that is not small, such as a long `IN` list, stays outside if
+/// its copies would take more than the maximum.
+const SMALL_BYTES: usize = 2 << 10;
+const COPIES_BYTES_MAX: usize = 2 << 20;
 
 impl Planner<'_> {
     /// Plans a set operation or a recursion, and takes from `request` the conditions that it passes to the
@@ -14,7 +21,7 @@ impl Planner<'_> {
     pub(super) fn combination(&self, plan: &mut Plan, request: &mut Request) -> Result<usize> {
         match plan {
             Plan::Append(sides) => {
-                let passed = request.for_operands(is_repeatable);
+                let passed = request.for_operands(&sides[..], is_repeatable);
                 let keys = passed.demand.places();
                 let presorted = [
                     self.in_place(&mut sides[0], passed.clone())?,
@@ -23,19 +30,20 @@ impl Planner<'_> {
                 Ok(plan.merge(keys, presorted))
             }
             Plan::Distinct { input, sorted_by } => {
-                let passed = request.for_whole_rows(input);
+                let passed = request.for_whole_rows(std::slice::from_ref(input));
                 sorted_by.extend(passed.demand.places().into_iter().map(|key| key.by));
                 sorted_by.truncate(self.in_place(input, passed)?);
                 Ok(sorted_by.len())
             }
             Plan::SetOp { sides, .. } => {
                 let passed =
-                    Request { demand: Demand::default(), ..request.for_whole_rows(&sides[1]) };
+                    Request { demand: Demand::default(), ..request.for_whole_rows(&sides[..]) };
                 self.in_place(&mut sides[0], passed.clone())?;
                 self.in_place(&mut sides[1], passed).map(|_| 0)
             }
             Plan::Recursion(recursion) => {
-                let passed = Request::default().for_whole_rows(&recursion.first);
+                let passed =
+                    Request::default().for_whole_rows(std::slice::from_ref(&recursion.first));
                 self.in_place(&mut recursion.first, passed.clone())?;
                 self.in_place(&mut recursion.step, passed).map(|_| 0)
             }
@@ -51,9 +59,16 @@ impl Planner<'_> {
 }
 
 impl Request {
-    /// The request for an operand, which takes over the conditions that pass `may_move`.
-    fn for_operands(&mut self, may_move: impl Fn(&Expr) -> bool) -> Request {
-        let conditions = self.conditions.extract_if(.., |it| may_move(it)).collect();
+    /// The request for each of `operands`, which take over the conditions that pass `may_move`.
+    fn for_operands(&mut self, operands: &[Plan], may_move: impl Fn(&Expr) -> bool) -> Request {
+        let copies = LazyCell::new(|| operands.iter().map(Plan::operand_count).sum::<usize>());
+        let is_small = |it: &Expr| match size_in_bytes(it) {
+            ..SMALL_BYTES => true,
+            bytes => bytes * *copies <= COPIES_BYTES_MAX,
+        };
+        let conditions =
+            self.conditions.extract_if(.., |it| may_move(it) && is_small(it)).collect();
+        let hints = self.hints.iter().filter(|it| is_small(it)).cloned().collect();
         let mut wanted = self.wanted.clone();
         wanted.extend(super::columns_of(&self.conditions));
         // Merging pays only if it spares the reading of most rows.
@@ -63,14 +78,15 @@ impl Request {
             Some(_) => self.demand.reduced_to(order),
             None => Demand::default(),
         };
-        Request { conditions, hints: self.hints.clone(), wanted, demand }
+        Request { conditions, hints, wanted, demand }
     }
 
-    /// The request for an operand whose rows are compared with each other, so that all columns are read. A
+    /// The request for operands whose rows are compared with each other, so that all columns are read. A
     /// condition moves only if it cannot tell equal rows apart.
-    fn for_whole_rows(&mut self, operand: &Plan) -> Request {
-        let passed = self.for_operands(|it| is_harmless(it) && is_repeatable(it));
-        Request { wanted: (0..operand.selected_width()).collect(), hints: Vec::new(), ..passed }
+    fn for_whole_rows(&mut self, operands: &[Plan]) -> Request {
+        let passed = self.for_operands(operands, |it| is_harmless(it) && is_repeatable(it));
+        let width = operands.last().map_or(0, Plan::selected_width);
+        Request { wanted: (0..width).collect(), hints: Vec::new(), ..passed }
     }
 }
 
@@ -99,6 +115,17 @@ impl Plan {
         let count = keys.len();
         *self = Plan::Merge(sides.into(), keys);
         count
+    }
+
+    /// How many queries a bound set operation combines, however they are nested.
+    fn operand_count(&self) -> usize {
+        match self {
+            Plan::Append(sides) | Plan::SetOp { sides, .. } => {
+                sides.iter().map(Plan::operand_count).sum()
+            }
+            Plan::Distinct { input, .. } => input.operand_count(),
+            _ => 1,
+        }
     }
 
     /// The number of columns of a bound query.

@@ -36,6 +36,23 @@ pub fn all_of(mut conditions: Vec<Expr>) -> Option<Expr> {
     }
 }
 
+/// Takes the conditions that are the same for all rows.
+pub fn take_guard(conditions: &mut Vec<Expr>) -> Option<Expr> {
+    all_of(conditions.extract_if(.., |it| it.is_invariant()).collect())
+}
+
+/// About what a copy of `expr` takes.
+pub fn size_in_bytes(expr: &Expr) -> usize {
+    let values = match &expr.kind {
+        ExprKind::Constant(value) => std::slice::from_ref(value),
+        ExprKind::In(_, members) => members,
+        _ => &[],
+    };
+    size_of::<Expr>()
+        + values.iter().map(Value::memory_bytes).sum::<usize>()
+        + expr.operands().iter().map(size_in_bytes).sum::<usize>()
+}
+
 /// The positions of the columns that `exprs` read.
 pub fn columns_of<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> Vec<usize> {
     let mut places = Vec::new();
@@ -69,8 +86,9 @@ pub fn comparison(comparison: Comparison, left: Expr, right: Expr) -> Expr {
     Expr::boolean(ExprKind::Compare(comparison, [left, right].into()))
 }
 
-/// Whether `condition` only compares bare columns with each other or with fixed values. No row can make it
-/// fail, so it may be tested early, even on rows that a view hides.
+/// Whether `condition` only compares bare columns with each other, or with values, patterns and sets that are the
+/// same for all rows. What a row holds cannot make it fail, so it may be tested early, even on rows that a view
+/// hides.
 pub fn is_harmless(condition: &Expr) -> bool {
     let is_column = |it: &Expr| matches!(it.kind, ExprKind::Column(_));
     let is_plain = |it: &Expr| match &it.kind {

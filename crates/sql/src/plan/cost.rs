@@ -152,6 +152,7 @@ impl Plan {
             }
             Plan::Lock(lock) => lock.input.estimate(),
             Plan::Complete(input, _)
+            | Plan::Guarded(input, _)
             | Plan::Ordinality(input)
             | Plan::Project(input, _)
             | Plan::Measured(input, _)

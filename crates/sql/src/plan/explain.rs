@@ -15,6 +15,9 @@ use super::{
 };
 use crate::ast::ExplainOptions;
 
+/// Operators that are nested deeper than this are not shown.
+const DEPTH_MAX: usize = 200;
+
 /// The line of one operator, with the lines below it.
 pub struct Explanation {
     title: String,
@@ -92,6 +95,7 @@ impl Explanation {
 
 struct Explainer<'a> {
     style: &'a Style,
+    depth: usize,
     outer_rows: Vec<(Bindings, Vec<String>)>,
     /// The `WITH` queries that have been described, with their columns. Each is described once, however
     /// many operators read it.
@@ -104,6 +108,7 @@ impl<'a> Explainer<'a> {
     fn new(style: &'a Style) -> Explainer<'a> {
         Explainer {
             style,
+            depth: 0,
             outer_rows: Vec::new(),
             common_tables: Vec::new(),
             subqueries: Vec::new(),
@@ -119,7 +124,12 @@ impl<'a> Explainer<'a> {
     }
 
     fn plan(&mut self, plan: &Plan) -> Explanation {
+        if self.depth == DEPTH_MAX {
+            return Explanation::new("Nested too deeply to be shown", Vec::new());
+        }
+        self.depth += 1;
         let mut node = self.operator(plan);
+        self.depth -= 1;
         node.estimated_rows = Some(plan.estimate().rows);
         node
     }
@@ -194,6 +204,11 @@ impl<'a> Explainer<'a> {
             Plan::Filter(input, condition) => {
                 let mut node = self.operator(input);
                 self.condition(&mut node, "Filter", Some(condition));
+                node
+            }
+            Plan::Guarded(input, guard) => {
+                let mut node = self.over("Result", [&**input]);
+                self.condition(&mut node, "One-Time Filter", Some(guard));
                 node
             }
             Plan::Project(input, outputs) => {
@@ -283,8 +298,9 @@ impl<'a> Explainer<'a> {
         Explanation { columns: returned.map(|column| column.name.clone()).collect(), ..node }
     }
 
-    fn target(&mut self, Target { scan, filter, others, gauge }: &Target) -> Explanation {
+    fn target(&mut self, Target { scan, guard, filter, others, gauge }: &Target) -> Explanation {
         let mut node = Explanation { estimated_rows: Some(scan.passing_rows), ..self.scan(scan) };
+        self.condition(&mut node, "One-Time Filter", guard.as_ref());
         self.condition(&mut node, "Filter", filter.as_ref());
         if let Some(search) = others {
             node = self.join(node, false, search);

@@ -45,6 +45,7 @@ impl Plan {
             | Plan::Ordinality(input)
             | Plan::Unique(input, _)
             | Plan::Filter(input, _)
+            | Plan::Guarded(input, _)
             | Plan::Project(input, _)
             | Plan::ProjectSet(input, _)
             | Plan::Windows(input, _)

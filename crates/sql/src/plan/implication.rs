@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use wakeline_expr::{Comparison, Expr, ExprKind};
 use wakeline_value::{Type, Value};
 
-use super::conditions::{comparison, conjuncts};
+use super::conditions::{comparison, conjuncts, size_in_bytes};
 use super::key_conditions::{bound, or_equal};
 
 /// An expression that a list is compared with is copied for each member only if it is at most this large.
@@ -73,17 +73,6 @@ fn standard_form(condition: &Expr) -> Option<Expr> {
             Some(Expr::boolean(ExprKind::And(left.iter().zip(right).map(equal).collect())))
         }
     }
-}
-
-fn size_in_bytes(expr: &Expr) -> usize {
-    let values = match &expr.kind {
-        ExprKind::Constant(value) => std::slice::from_ref(value),
-        ExprKind::In(_, members) => members,
-        _ => &[],
-    };
-    size_of::<Expr>()
-        + values.iter().map(Value::memory_bytes).sum::<usize>()
-        + expr.operands().iter().map(size_in_bytes).sum::<usize>()
 }
 
 fn inline_subject(expr: &mut Expr, subject: &Expr) {

@@ -87,6 +87,8 @@ impl Search {
 #[derive(Clone)]
 pub struct Target {
     pub scan: Scan,
+    /// The part of `WHERE` that is the same for all rows. It is tested first.
+    pub guard: Option<Expr>,
     pub filter: Option<Expr>,
     /// The tables of `FROM` or `USING`, as the inner side of a join. Only a row with a match is
     /// changed. The statement's expressions read the row's columns followed by its first match.
@@ -99,6 +101,7 @@ impl Target {
     pub fn by_key(scan: Scan, filter: Option<Expr>) -> Target {
         Target {
             scan: scan.by_longest_key(&conjuncts(filter.clone())),
+            guard: None,
             filter,
             others: None,
             gauge: None,

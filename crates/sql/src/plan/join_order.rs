@@ -12,7 +12,7 @@ use wakeline_expr::{Bindings, Comparison, Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::Type;
 
-use super::conditions::comparison;
+use super::conditions::{comparison, take_guard};
 use super::cost::{HASH_ENTRY, HASH_PROBE, RESTART, selectivity};
 use super::join_graph::{JoinGraph, Link};
 use super::planner::{Planned, Request};
@@ -82,6 +82,7 @@ impl Planner<'_> {
         others: Option<(Plan, usize)>,
     ) -> Result<Target> {
         let mut conditions = self.conditions(filter);
+        let guard = take_guard(&mut conditions);
         let mut search = None;
         if let Some((others, others_width)) = others {
             let width = scan.wanted.len();
@@ -107,7 +108,7 @@ impl Planner<'_> {
         }
         let scan = self.choose_access(scan, &conditions, &Demand::default())?;
         let gauge = self.context.is_measuring.then(Rc::default);
-        Ok(Target { scan, filter: all_of(conditions), others: search, gauge })
+        Ok(Target { scan, guard, filter: all_of(conditions), others: search, gauge })
     }
 }
 

@@ -86,6 +86,9 @@ pub enum Plan {
     /// Keeps the first of each run of rows that are equal at these positions.
     Unique(Box<Plan>, Vec<usize>),
     Filter(Box<Plan>, Expr),
+    /// Starts its input only if a condition holds that is the same for all rows. Computing the input's keys
+    /// may otherwise fail.
+    Guarded(Box<Plan>, Expr),
     Project(Box<Plan>, Vec<Expr>),
     /// Expands the set-returning calls in lockstep. Each output row holds one element of each set,
     /// followed by the input row.

@@ -82,6 +82,7 @@ pub struct HashedPlan {
     /// What the runs of the ordinary plan have cost so far, and those of this one.
     pub direct_work: Cell<Work>,
     pub hashed_work: Cell<Work>,
+    pub has_failed: Cell<bool>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -96,7 +97,9 @@ impl HashedPlan {
     pub fn is_preferred(&self) -> bool {
         let (direct, hashed) = (self.direct_work.get(), self.hashed_work.get());
         let average = |work: Work| work.tested_rows / work.runs.max(1);
-        direct.tested_rows >= self.building_rows && average(hashed) <= average(direct)
+        !self.has_failed.get()
+            && direct.tested_rows >= self.building_rows
+            && average(hashed) <= average(direct)
     }
 }
 
@@ -137,7 +140,7 @@ pub struct CommonQuery {
     pub bound: Plan,
     pub width: usize,
     /// False if the query is volatile, recursive or `MATERIALIZED`.
-    pub may_inline: bool,
+    pub is_inlinable: bool,
     /// Whether it may be inlined, and any two plans of it give the same rows. With `LIMIT` they need not.
     pub is_deterministic: bool,
     /// The plan for all of its rows, and that plan's estimate. They are made when a scan first needs them.
@@ -149,12 +152,12 @@ impl CommonTable {
         if let Producer::Query(query) = &self.producer { Some(query) } else { None }
     }
 
-    /// The query, if it is to be planned in the place of its name, as a subquery would be. A scan within a
+    /// Whether the query may be planned in the place of its name, as a subquery would be. A scan within a
     /// subquery is planned as soon as that is bound, when a second reference may yet come.
-    pub(super) fn inlined(&self) -> Option<&Plan> {
-        let query = self.query().filter(|it| it.may_inline && self.references.get() == 1)?;
+    pub(super) fn may_inline(&self) -> bool {
         let runs_once = self.readers.get() == 1 && !self.is_in_scope.get();
-        (query.is_deterministic || runs_once).then_some(&query.bound)
+        let allows = |it: &CommonQuery| it.is_inlinable && (it.is_deterministic || runs_once);
+        self.references.get() == 1 && self.query().is_some_and(allows)
     }
 
     /// Whether a scan may be started again and again.

@@ -7,10 +7,11 @@ use std::rc::Rc;
 use wakeline_expr::{Comparison, Expr, Volatility};
 use wakeline_types::Result;
 
-use super::conditions::is_repeatable;
+use super::conditions::{is_repeatable, take_guard};
 use super::key_conditions::bound;
-use super::{CommonTable, Demand, Join, Lookup, Plan, Scan, Search, SetCall, all_of, columns_of};
+use super::{CommonTable, Demand, Plan, Scan, SetCall, all_of, columns_of};
 use crate::context::Context;
+use crate::stack::check_stack;
 
 /// A join plans a view or a subquery again, to see what a lookup in it would cost. Nested views would take
 /// exponential time, so that stops once this many `SELECT`s have been planned for one query.
@@ -28,8 +29,8 @@ pub struct Planner<'a> {
 pub(super) struct Request {
     /// The rows must meet all of these.
     pub conditions: Vec<Expr>,
-    /// The rows that do not meet these may be left out. They only guide the choice of keys, and are not
-    /// computed, so they see no row that a view hides.
+    /// The rows that do not meet these may be left out. They only guide the choice of keys, and no row is tested
+    /// by them, so they see none that a view hides.
     pub hints: Vec<Expr>,
     /// The columns that are read. The others may be left null.
     pub wanted: Vec<usize>,
@@ -66,9 +67,11 @@ impl<'a> Planner<'a> {
         self.planned_selects.get() < SELECTS_MAX
     }
 
-    pub(super) fn plan(&self, bound: Plan, request: Request) -> Result<Planned> {
+    pub(super) fn plan(&self, bound: Plan, mut request: Request) -> Result<Planned> {
         self.context.backend.check()?;
-        match bound {
+        check_stack()?;
+        let guard = take_guard(&mut request.conditions);
+        let mut planned = match bound {
             Plan::Select(select) => {
                 self.planned_selects.update(|count| count.saturating_add(1));
                 self.select(*select, request)
@@ -77,17 +80,30 @@ impl<'a> Planner<'a> {
             Plan::Scan(scan) => self.scan(*scan, request),
             Plan::CteScan(table) => self.common_table(table, request),
             other => self.other(other, request),
+        }?;
+        if let Some(guard) = guard {
+            planned.plan = Plan::Guarded(planned.plan.into(), guard);
         }
+        Ok(planned)
     }
 
     fn common_table(&self, table: Rc<CommonTable>, request: Request) -> Result<Planned> {
-        if let Some(query) = table.inlined() {
-            return self.plan(query.clone(), request);
+        let Some(query) = table.query() else { return self.other(Plan::CteScan(table), request) };
+        let may_inline = table.may_inline();
+        if may_inline && table.readers.get() == 1 {
+            return self.plan(query.bound.clone(), request);
         }
-        if let Some(query) = table.query().filter(|it| it.planned.get().is_none()) {
+        if query.planned.get().is_none() {
             let plan = self.query(query.bound.clone(), query.width)?;
             let estimate = plan.estimate();
             query.planned.get_or_init(|| (plan, estimate));
+        }
+        // A scan that runs again and again is inlined only if a key makes that cheaper than reading the kept rows.
+        if may_inline && !request.conditions.is_empty() && self.may_try() {
+            let inlined = self.plan(query.bound.clone(), request.clone())?;
+            if inlined.plan.estimate().cost < table.estimate().rows / 2.0 {
+                return Ok(inlined);
+            }
         }
         self.other(Plan::CteScan(table), request)
     }
@@ -101,9 +117,8 @@ impl<'a> Planner<'a> {
         Ok(Planned { plan: plan.filtered(all_of(request.conditions)), presorted })
     }
 
-    pub(super) fn scan(&self, scan: Scan, request: Request) -> Result<Planned> {
+    fn scan(&self, scan: Scan, request: Request) -> Result<Planned> {
         let Request { mut conditions, hints, wanted, demand } = request;
-        let guards: Vec<_> = conditions.extract_if(.., |it| it.is_invariant()).collect();
         let tested = conditions.len();
         conditions.extend(hints);
         let mut scan = self.choose_access(scan, &conditions, &demand)?;
@@ -113,23 +128,9 @@ impl<'a> Planner<'a> {
             scan.wanted[place] = true;
         }
         conditions.truncate(tested);
-        let (presorted, width) = (scan.order.presorted, scan.wanted.len());
-        let plan = Plan::Scan(scan.into()).filtered(all_of(conditions));
-        Ok(Planned { plan: guarded(plan, width, guards), presorted })
+        let presorted = scan.order.presorted;
+        Ok(Planned { plan: Plan::Scan(scan.into()).filtered(all_of(conditions)), presorted })
     }
-}
-
-/// Starts `plan` only if the `guards` hold, which are the same for all its rows. Computing its keys may
-/// otherwise fail.
-fn guarded(plan: Plan, inner_width: usize, guards: Vec<Expr>) -> Plan {
-    if guards.is_empty() {
-        return plan;
-    }
-    let estimate = plan.estimate();
-    let lookup = Some(Lookup { plan, correlation: Default::default(), runs_max: u64::MAX });
-    let search = Search { condition: None, inner_width, keeps_inner: false, lookup, hashing: None };
-    let outer = Plan::one_row(Vec::new()).filtered(all_of(guards));
-    Plan::Join(Join { outer, outer_width: 0, keeps_outer: false, search, estimate }.into())
 }
 
 /// The value that `condition` says `column` equals.

@@ -3,9 +3,13 @@
 use wakeline_expr::{Expr, ExprKind};
 use wakeline_value::Type;
 
-use super::conditions::{inline_columns, is_harmless, is_repeatable, place_of};
+use super::conditions::{inline_columns, is_harmless, is_repeatable, place_of, size_in_bytes};
 use super::cost::GROUP_ROWS;
 use super::{Demand, Select, SortKey, all_of, columns_of, conjuncts, move_columns};
+
+/// An output that is read twice is copied twice, so through nested queries an expression could grow
+/// exponentially.
+const INLINED_BYTES_MAX: usize = 64 << 10;
 
 impl Select {
     /// The column of the source that `expr`, which reads the row after any grouping, merely repeats.
@@ -53,8 +57,12 @@ impl Select {
 
     /// Makes the conditions of `HAVING` that test only grouped columns a part of `WHERE`.
     pub(super) fn absorb_having(&mut self) {
+        let having = conjuncts(self.grouping.as_mut().and_then(|it| it.having.take()));
+        // A condition that is the same for all groups may be what keeps another from failing.
+        let is_guard = |it: &&Expr| it.is_invariant() && is_repeatable(it);
+        let mut guard = all_of(having.iter().filter(is_guard).cloned().collect());
         let mut kept = Vec::new();
-        for mut condition in conjuncts(self.grouping.as_mut().and_then(|it| it.having.take())) {
+        for mut condition in having {
             let in_source = |place| self.source_column(&Expr::column(place, Type::Any));
             let places = columns_of([&condition]);
             if places.is_empty()
@@ -65,7 +73,7 @@ impl Select {
                 continue;
             }
             move_columns(&mut condition, &|place| in_source(place).unwrap_or(place));
-            self.add_filter(condition);
+            guard.take().into_iter().chain([condition]).for_each(|it| self.add_filter(it));
         }
         if let Some(grouping) = &mut self.grouping {
             grouping.having = all_of(kept);
@@ -80,7 +88,12 @@ impl Select {
 
     /// Rewrites an expression of the outputs to read the row that they are computed from.
     fn inlined(&self, expr: &Expr) -> Option<Expr> {
-        let mut inlined = (self.is_row_by_row() && !self.distinct).then(|| expr.clone())?;
+        let computed = columns_of([expr]).into_iter().map(|place| &self.outputs[place]);
+        let added_bytes: usize =
+            computed.filter(|it| !it.operands().is_empty()).map(size_in_bytes).sum();
+        let is_small = added_bytes == 0 || added_bytes + size_in_bytes(expr) <= INLINED_BYTES_MAX;
+        let mut inlined =
+            (self.is_row_by_row() && !self.distinct && is_small).then(|| expr.clone())?;
         inline_columns(&mut inlined, &self.outputs);
         is_repeatable(&inlined).then_some(inlined)
     }

@@ -10,7 +10,7 @@ use wakeline_value::Type;
 use super::conditions::{has_subquery, is_repeatable, place_of};
 use super::planner::{Planned, Request};
 use super::{
-    AggregateCall, Demand, LimitClause, Lock, LockedTable, Plan, Planner, Recheck, Scan, SetCall,
+    AggregateCall, Demand, LimitClause, Lock, LockedTable, Plan, Planner, Recheck, SetCall,
     SortKey, WindowCall, all_of, columns_of, move_columns,
 };
 use crate::ast::JoinKind;
@@ -180,7 +180,7 @@ impl Planner<'_> {
     /// If the query computes only `min` and `max` over one table, and a key has each in order, plans a
     /// source of just the rows that have those values.
     fn extremes(&self, select: &Select) -> Result<Option<Plan>> {
-        let (Some(Grouping { keys, aggregates, .. }), Plan::Scan(scan)) =
+        let (Some(Grouping { keys, aggregates, .. }), Plan::Scan(_)) =
             (&select.grouping, &select.source)
         else {
             return Ok(None);
@@ -204,7 +204,7 @@ impl Planner<'_> {
             conditions.push(key.by.clone().null_test(true));
             let demand = Demand { order: vec![key], first_rows: Some(1.0) };
             let request = Request { conditions, wanted: wanted.clone(), demand, hints: Vec::new() };
-            let Planned { plan, presorted: 1 } = self.scan(Scan::clone(scan), request)? else {
+            let Planned { plan, presorted: 1 } = self.plan(select.source.clone(), request)? else {
                 return Ok(None);
             };
             let one_row = LimitClause { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
@@ -318,7 +318,8 @@ fn sorted(
     let mut carried = Vec::new();
     let keys = place_keys(order, &mut carried);
     for output in &mut outputs {
-        let is_costly = limit_clause.limit.is_some() && has_subquery(output, |_| true);
+        let is_costly =
+            limit_clause.limit.is_some() && has_subquery(output, |_| true) && is_repeatable(output);
         if (output.is_volatile() || is_costly) && !carried.contains(output) {
             output.rewrite(&mut |kind| {
                 let ExprKind::Column(place) = kind else { return Ok(None) };

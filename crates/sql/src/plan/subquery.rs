@@ -119,14 +119,11 @@ impl Planner<'_> {
         }
         let (conditions, links): (Vec<_>, Vec<_>) =
             self.conditions(select.filter.take()).into_iter().partition(is_independent);
-        // Another condition on the outer row may be what keeps a computed key from failing.
-        let has_guard = links.iter().any(Expr::is_invariant);
         let keys = links.iter().filter_map(|link| {
             let ExprKind::Compare(Comparison::Equal, pair) = &link.kind else { return None };
             let [a, b] = &**pair;
             let (inner, outer) = if is_independent(a) { (a, b) } else { (b, a) };
-            let is_safe = !has_guard || outer.operands().is_empty();
-            (is_independent(inner) && !inner.is_invariant() && outer.is_invariant() && is_safe)
+            (is_independent(inner) && !inner.is_invariant() && outer.is_invariant())
                 .then(|| (inner.clone(), outer.clone()))
         });
         let (inner_keys, outer_keys): (Vec<_>, Vec<_>) = keys.unzip();
@@ -147,6 +144,7 @@ impl Planner<'_> {
             building_rows,
             direct_work: Cell::default(),
             hashed_work: Cell::default(),
+            has_failed: Cell::new(false),
         }))
     }
 }

@@ -1,6 +1,6 @@
 //! The planner reads few rows for a selective query, by the counts of `EXPLAIN ANALYZE`.
 
-use crate::harness::{Client, Node};
+use crate::harness::{Client, Node, on_session_stack};
 
 const SHOP: &str = "
     CREATE TABLE customers (id int PRIMARY KEY, email text UNIQUE, region int);
@@ -228,6 +228,8 @@ fn a_volatile_with_query_runs_once_and_for_all_its_rows() {
     let twice = "SELECT (SELECT n FROM numbered WHERE id = c.id) FROM customers c WHERE id < 3";
     assert_eq!(client.ask(&format!("{numbered} {twice}")), "2001; 2002");
     assert_eq!(client.ask("SELECT currval('numbers')"), "4000");
+    let sorted = "SELECT (SELECT nextval('numbers') WHERE id > 0) FROM customers ORDER BY region, id LIMIT 1";
+    assert_eq!(client.ask(sorted), "4005");
 }
 
 #[test]
@@ -254,4 +256,83 @@ fn a_queue_is_polled_by_its_partial_index_even_if_many_jobs_wait() {
         rows_read(&mut client, "SELECT * FROM outbox WHERE sent IS NULL ORDER BY id LIMIT 9"),
         9
     );
+}
+
+#[test]
+fn explain_takes_analyze_and_verbose_without_brackets() {
+    let node = Node::start();
+    let mut client = node.connect();
+    for (options, has_run) in [("ANALYZE", true), ("ANALYSE VERBOSE", true), ("VERBOSE", false)] {
+        let plan = client.ask(&format!("EXPLAIN {options} SELECT 1"));
+        assert!(plan.starts_with("Result") && plan.contains("actual") == has_run, "{plan}");
+    }
+}
+
+#[test]
+fn a_row_that_a_query_would_not_look_at_causes_no_error() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(JOBS);
+    let some = "SELECT count(*) FROM jobs j WHERE id < 50 AND";
+    let guarded = "j.priority <> 0 AND owner = 10 / j.priority";
+    for (query, answer) in [
+        (
+            format!(
+                "{some} (SELECT count(*) FROM jobs WHERE parent = j.id AND 1 / (id - 900) = 0) = 2"
+            ),
+            "49",
+        ),
+        (
+            format!(
+                "{some} EXISTS (SELECT FROM (SELECT owner FROM jobs UNION SELECT 1) s WHERE {guarded})"
+            ),
+            "33",
+        ),
+        (format!("{some} EXISTS (SELECT FROM jobs GROUP BY owner HAVING {guarded})"), "33"),
+        (format!("{some} (id > 0 OR id = ANY ((SELECT ARRAY[id] FROM jobs)::int[]))"), "49"),
+        ("DELETE FROM jobs WHERE (SELECT 0) <> 0 AND id = 1 / (SELECT 0) RETURNING id".into(), ""),
+    ] {
+        assert_eq!(client.ask(&query), answer, "{query}");
+    }
+}
+
+#[test]
+fn a_with_query_that_no_key_serves_runs_once_for_all_the_rows_that_read_it() {
+    assert_each_reads_under(
+        7000,
+        &[
+            "WITH mean AS (SELECT avg(owner) FROM jobs)
+             SELECT id FROM jobs WHERE id < 99 AND EXISTS (SELECT FROM mean WHERE avg > id)",
+            "WITH sizes AS (SELECT parent % 9 AS class, count(*) FROM jobs GROUP BY 1)
+             SELECT * FROM jobs, LATERAL (SELECT count FROM sizes WHERE class = id) s WHERE id < 99",
+        ],
+    );
+}
+
+fn chain_of(links: usize, body: &str) -> String {
+    let link = |number: usize| {
+        format!(", c{} AS ({})", number + 1, body.replace("previous", &format!("c{number}")))
+    };
+    format!(
+        "WITH c0 AS (SELECT 1 id, 5 k){} SELECT id FROM c{links} WHERE k = 5",
+        (0..links).map(link).collect::<String>()
+    )
+}
+
+#[test]
+fn a_long_chain_of_with_queries_is_answered_or_refused() {
+    on_session_stack(|| {
+        let node = Node::start();
+        let mut client = node.connect();
+        let doubling = "SELECT id, CASE WHEN k < 0 THEN -k ELSE k END k FROM previous";
+        assert_eq!(client.ask(&chain_of(40, doubling)), "1");
+        let deep = chain_of(
+            700,
+            "SELECT DISTINCT ON (1) id, k FROM previous GROUP BY 1, 2 ORDER BY 1, 2 LIMIT 9",
+        );
+        for statement in [format!("EXPLAIN {deep}"), format!("EXPLAIN ANALYZE {deep}"), deep] {
+            let answer = client.ask(&statement);
+            assert!(answer == "54001" || answer == "1" || answer.contains("Unique"), "{answer}");
+        }
+    });
 }
