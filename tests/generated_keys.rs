@@ -136,7 +136,7 @@ impl Generator {
         let limit = self.pick(&["LIMIT 1", "LIMIT 7", "LIMIT 90 OFFSET 5"]);
         let column = self.pick(&SORTED);
         let (key, order, outer) = (self.sort_key(column), self.order(), self.condition(0));
-        match self.0.u8(..14) {
+        match self.0.u8(..16) {
             0..4 => format!("SELECT id {body} ORDER BY {order} {limit}"),
             4 | 5 => format!("SELECT count(*), sum(id) {body}"),
             6 => format!(
@@ -159,6 +159,29 @@ impl Generator {
             12 => format!(
                 "SELECT count(*), sum(id) FROM (SELECT DISTINCT ON (a) * {body} ORDER BY a, {order}) s WHERE {outer}"
             ),
+            13 | 14 => {
+                let window = format!(
+                    "WINDOW w AS ({} ORDER BY {order})",
+                    self.pick(&["", "", "PARTITION BY b"])
+                );
+                let call = self.pick(&[
+                    "rank() OVER w",
+                    "lead(a, 3) OVER w",
+                    "lag(a, -2) OVER w",
+                    "ntile(9) OVER w",
+                    "sum(a) OVER w",
+                    "sum(a) OVER (w ROWS BETWEEN 1 PRECEDING AND 4 FOLLOWING)",
+                ]);
+                let partition = if window.contains("PARTITION") { "b," } else { "" };
+                match self.0.bool() {
+                    true => format!(
+                        "SELECT id, {call} {body} {window} ORDER BY {partition} {order} {limit}"
+                    ),
+                    false => format!(
+                        "SELECT id, rank() OVER v, sum(k) OVER v {body} WINDOW v AS (ORDER BY {key}) ORDER BY {key}, id {limit}"
+                    ),
+                }
+            }
             _ => format!("SELECT id FROM things WHERE {outer} ORDER BY {order} {limit} FOR UPDATE"),
         }
     }

@@ -7,7 +7,9 @@ use wakeline_types::{Error, Result};
 use wakeline_value::Type;
 
 use super::Bound;
-use crate::ast::{ExplainOptions, Statement};
+use super::session::with_arguments;
+use crate::ast::{ExplainOptions, SessionStatement, Statement};
+use crate::bind::Parameters;
 use crate::context::Context;
 use crate::execute::Row;
 use crate::output::ResultColumn;
@@ -20,7 +22,7 @@ pub fn explain(
 ) -> Result<Query> {
     let began = Instant::now();
     context.is_measuring = options.analyze;
-    let bound = Bound::of(context, statement);
+    let bound = bind(context, statement);
     context.is_measuring = false;
     let unsupported = || Error::unsupported("EXPLAIN of anything but a query or a change of rows");
     let bound = bound?.ok_or_else(unsupported)?;
@@ -47,4 +49,16 @@ pub fn explain(
     let rows = lines.into_iter().map(|line| vec![Expr::constant(line, Type::Text)]);
     let columns = vec![ResultColumn::computed("QUERY PLAN", Type::Text)];
     Ok(Query { plan: Plan::Values(rows.collect()), columns })
+}
+
+/// A prepared statement is planned for the given values, as its first execution would be.
+fn bind(context: &mut Context, statement: &Statement) -> Result<Option<Bound>> {
+    let Statement::Session(SessionStatement::Execute { name, arguments }) = statement else {
+        return Bound::of(context, statement);
+    };
+    let prepared = context.prepared.get(name)?;
+    let (statement, values) = with_arguments(context, name, &prepared, arguments)?;
+    let bound =
+        context.with_parameters(Parameters::Given(values), |context| Bound::of(context, statement));
+    bound.map_err(Error::without_position)
 }

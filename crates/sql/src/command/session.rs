@@ -89,8 +89,20 @@ pub fn describe(
 }
 
 fn execute(context: &mut Context, name: &str, arguments: &[ast::Expr]) -> Result<Outcome> {
-    use Statement::{Delete, Insert, Query, Update};
     let prepared = context.prepared.get(name)?;
+    let (statement, values) = with_arguments(context, name, &prepared, arguments)?;
+    prepared::start(context, (&prepared, statement), values, prepared.columns.as_deref())
+        .map_err(Error::without_position)
+}
+
+/// The statement that `EXECUTE name` runs, and the values of its parameters.
+pub(super) fn with_arguments<'a>(
+    context: &mut Context,
+    name: &str,
+    prepared: &'a Prepared,
+    arguments: &[ast::Expr],
+) -> Result<(&'a Statement, Rc<[Expr]>)> {
+    use Statement::{Delete, Insert, Query, Update};
     let Some(statement @ (Query(_) | Insert(_) | Update(_) | Delete(_))) =
         prepared.statement.as_deref()
     else {
@@ -110,8 +122,7 @@ fn execute(context: &mut Context, name: &str, arguments: &[ast::Expr]) -> Result
         let bound = with_snapshot(context, |context| bind::argument(context, argument, *ty))?;
         values.push(Expr::constant(bound.eval(&[], context)?, *ty));
     }
-    prepared::start(context, (&prepared, statement), values.into(), prepared.columns.as_deref())
-        .map_err(Error::without_position)
+    Ok((statement, values.into()))
 }
 
 /// Runs `DISCARD` and returns its tag. `PLANS` does nothing, since a cached plan is replaced when it

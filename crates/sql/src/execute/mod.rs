@@ -123,7 +123,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
                 Box::new(group::Groups::new(context, run, keys.clone(), aggregates.clone()))
             })
         }
-        Plan::Windows(input, calls) => window::over(start(context, *input)?, calls),
+        Plan::Windows { input, calls, presorted } => {
+            window::over(start(context, *input)?, calls, presorted)
+        }
         Plan::Distinct { input, sorted_by } => {
             let input = start(context, *input)?;
             Box::new(distinct::Distinct::new(context, input, sorted_by))

@@ -40,13 +40,16 @@ pub fn sort_limit(
 }
 
 /// Sorts rows that are sorted by the first `presorted` keys already. Only the first `keep` will be read.
-fn sort(
+pub fn sort(
     context: &Context,
     input: Rows,
     mut keys: Vec<SortKey<usize>>,
     presorted: usize,
     keep: usize,
 ) -> Rows {
+    if presorted == keys.len() {
+        return input;
+    }
     let places = keys.drain(..presorted).map(|key| key.by).collect();
     for_each_run(input, places, context, move |context, mut run| {
         let mut sorter = Sorter::new(context, keys.clone()).first(keep);

@@ -7,8 +7,8 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
 use super::runs::Runs;
-use super::sort::keys_in_place;
-use super::spill::{RowBuffer, Sorter};
+use super::sort::{keys_in_place, sort};
+use super::spill::RowBuffer;
 use super::stream::{Blocking, Ordinality};
 use super::{Operator, Row, Rows, agree};
 use crate::ast::{Frame, FrameBound, FrameUnit};
@@ -16,16 +16,16 @@ use crate::context::Context;
 use crate::plan::{SortKey, WindowCall, WindowFunction};
 
 /// Returns the input rows with the calls' results prepended, sorted by the last call's window.
-pub fn over(input: Rows, calls: Vec<WindowCall>) -> Rows {
+pub fn over(input: Rows, calls: Vec<WindowCall>, mut presorted: usize) -> Rows {
     // Each row is numbered, so that ties keep the input's order in every window.
     let mut rows: Rows = Box::new(Ordinality { input, count: 0 });
     let mut results = 0;
     for calls in calls.chunk_by(|a, b| a.partition == b.partition && a.order == b.order) {
         let calls = calls.to_vec();
-        let earlier = results;
+        let (earlier, presorted) = (results, std::mem::take(&mut presorted));
         results += calls.len();
         rows = Blocking::rows(move |context| {
-            Ok(Box::new(Window::open(context, rows, &calls, earlier)?))
+            Ok(Box::new(Window::open(context, rows, calls, earlier, presorted)?))
         });
     }
     rows
@@ -33,8 +33,8 @@ pub fn over(input: Rows, calls: Vec<WindowCall>) -> Rows {
 
 /// Computes the calls that share one window.
 ///
-/// A member of a partition holds the values of `PARTITION BY` and `ORDER BY`; then for each call, whether
-/// its filter holds and its arguments; and then the row that came in.
+/// A member of a partition holds its sort keys; then for each call, whether its filter holds and its
+/// arguments; and then the row that came in.
 struct Window {
     members: Runs,
     key_count: usize,
@@ -43,6 +43,10 @@ struct Window {
     row_start: usize,
     earlier_results: usize,
     partition: Partition,
+    /// How far beyond a member and its peers the partition must have been read, if not to its end.
+    rows_ahead: Option<usize>,
+    /// The last member that has been read. `None` once the partition has been read to its end.
+    last_read: Option<Row>,
     /// The index of the next member to return, and of its peer group.
     index: usize,
     group: usize,
@@ -60,20 +64,53 @@ struct Call {
     last_result: Option<(Value, Range<usize>)>,
 }
 
+/// Makes each row of the input a member.
+struct Members {
+    input: Rows,
+    keys: Vec<Expr>,
+    calls: Vec<WindowCall>,
+    earlier_results: usize,
+    row: Row,
+}
+
+impl Operator for Members {
+    fn next(&mut self, context: &mut Context, member: &mut Row) -> Result<bool> {
+        if !self.input.next(context, &mut self.row)? {
+            return Ok(false);
+        }
+        let source = &self.row[self.earlier_results..];
+        Expr::eval_all(&self.keys, source, context, member)?;
+        if self.earlier_results > 0 {
+            member.extend(source.last().cloned());
+        }
+        for call in &self.calls {
+            let counts = call.filter.as_ref().map_or(Ok(true), |it| it.holds(source, context))?;
+            member.push(counts.into());
+            for argument in &call.arguments {
+                member.push(if counts { argument.eval(source, context)? } else { Value::Null });
+            }
+        }
+        member.append(&mut self.row);
+        Ok(true)
+    }
+}
+
 impl Window {
     fn open(
         context: &mut Context,
-        mut input: Rows,
-        written: &[WindowCall],
+        input: Rows,
+        written: Vec<WindowCall>,
         earlier_results: usize,
+        presorted: usize,
     ) -> Result<Window> {
-        let WindowCall { partition, order, .. } = &written[0];
-        let all_keys =
-            partition.iter().cloned().map(SortKey::ascending).chain(order.iter().cloned());
-        let (exprs, mut keys) = keys_in_place(all_keys);
+        let partition_keys = (0..written[0].partition.len()).collect();
+        let (exprs, mut keys) = keys_in_place(written[0].sort_keys().into_iter());
+        let key_count = keys.len();
+        // The sort is stable, so only a window that follows another needs the row's number.
+        keys.extend((earlier_results > 0).then(|| SortKey::ascending(key_count)));
         let mut calls = Vec::new();
-        let mut row_start = exprs.len();
-        for call in written {
+        let mut row_start = keys.len();
+        for call in &written {
             let frame = call.frame.try_map(|offset| frame_offset(context, offset))?;
             let arguments = row_start + 1..row_start + 1 + call.arguments.len();
             row_start = arguments.end;
@@ -85,31 +122,14 @@ impl Window {
                 last_result: None,
             });
         }
-        let mut sorter = None;
-        let (mut row, mut member) = (Row::new(), Row::new());
-        while input.next(context, &mut row)? {
-            let source = &row[earlier_results..];
-            Expr::eval_all(&exprs, source, context, &mut member)?;
-            for call in written {
-                let counts =
-                    call.filter.as_ref().map_or(Ok(true), |it| it.holds(source, context))?;
-                member.push(counts.into());
-                for argument in &call.arguments {
-                    member.push(if counts { argument.eval(source, context)? } else { Value::Null });
-                }
-            }
-            member.append(&mut row);
-            let sorter = sorter.get_or_insert_with(|| {
-                keys.push(SortKey::ascending(member.len() - 1));
-                Sorter::new(context, std::mem::take(&mut keys))
-            });
-            sorter.push(context, &member)?;
-        }
-        drop(input);
-        let sorted = sorter.unwrap_or_else(|| Sorter::new(context, keys)).finish(context)?;
-        let mut window = Window {
-            members: Runs::new(sorted, (0..partition.len()).collect()),
-            key_count: exprs.len(),
+        let rows_ahead =
+            written.iter().try_fold(0, |most, call| Some(call.rows_ahead()?.max(most)));
+        let members =
+            Members { input, keys: exprs, calls: written, earlier_results, row: Row::new() };
+        let sorted = sort(context, Box::new(members), keys, presorted, usize::MAX);
+        Ok(Window {
+            members: Runs::new(sorted, partition_keys),
+            key_count,
             calls,
             row_start,
             earlier_results,
@@ -117,39 +137,57 @@ impl Window {
                 members: RowBuffer::new(context),
                 groups: RowBuffer::new(context),
             },
+            rows_ahead,
+            last_read: Some(Row::new()),
             index: 0,
             group: 0,
-        };
-        window.read_partition(context).map(|()| window)
+        })
     }
 
-    fn read_partition(&mut self, context: &mut Context) -> Result<()> {
+    /// Reads as much of the partition as the results for the next member depend on.
+    fn read_ahead(&mut self, context: &mut Context) -> Result<()> {
         let Partition { members, groups } = &mut self.partition;
-        members.clear();
-        groups.clear();
-        let (mut member, mut previous) = (Row::new(), Row::new());
-        while self.members.next(context, &mut member)? {
-            if previous.is_empty() || !agree(&previous[..self.key_count], &member) {
+        let mut member = Row::new();
+        while let Some(previous) = &mut self.last_read {
+            // The next member may begin the next peer group, whose end must then be known.
+            let is_enough =
+                |ahead: usize| members.len() - self.index > ahead && groups.len() > self.group + 2;
+            if self.rows_ahead.is_some_and(is_enough) {
+                break;
+            }
+            let has_member = self.members.next(context, &mut member)?;
+            if !has_member || previous.is_empty() || !agree(&previous[..self.key_count], &member) {
                 groups.push(context, &[Value::Int(members.len() as i64)])?;
             }
-            members.push(context, &member)?;
-            std::mem::swap(&mut member, &mut previous);
+            if has_member {
+                members.push(context, &member)?;
+                std::mem::swap(&mut member, previous);
+            } else {
+                self.last_read = None;
+            }
         }
-        groups.push(context, &[Value::Int(members.len() as i64)])?;
+        Ok(())
+    }
+
+    fn begin_partition(&mut self) {
+        self.partition.members.clear();
+        self.partition.groups.clear();
+        self.last_read = Some(Row::new());
         self.calls.iter_mut().for_each(|call| (call.running, call.last_result) = (None, None));
         (self.index, self.group) = (0, 0);
-        Ok(())
     }
 }
 
 impl Operator for Window {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         context.backend.check()?;
+        self.read_ahead(context)?;
         if self.index == self.partition.members.len() {
             if !self.members.advance() {
                 return Ok(false);
             }
-            self.read_partition(context)?;
+            self.begin_partition();
+            self.read_ahead(context)?;
         }
         if self.index == self.partition.group_start(self.group + 1)? {
             self.group += 1;
@@ -177,7 +215,7 @@ fn frame_offset(context: &mut Context, offset: &Expr) -> Result<usize> {
 
 struct Partition {
     members: RowBuffer,
-    /// The index at which each peer group starts, followed by the end of the last group.
+    /// The index at which each peer group starts. Once all have been read, the end of the last follows.
     groups: RowBuffer,
 }
 

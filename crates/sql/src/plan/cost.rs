@@ -201,7 +201,8 @@ impl Plan {
                     startup: if sorted_by.is_empty() { cost } else { all.startup },
                 }
             }
-            Plan::Windows(input, _) => input.estimate().sorted(),
+            Plan::Windows { input, presorted: 0, .. } => input.estimate().sorted(),
+            Plan::Windows { input, .. } => input.estimate(),
             Plan::SortLimit { input, keys, presorted, limit_clause } => {
                 let all = if keys.is_empty() || *presorted > 0 {
                     input.estimate()

@@ -224,7 +224,7 @@ impl<'a> Explainer<'a> {
                     .splice(..0, calls.iter().map(|it| it.function.signature.name.to_owned()));
                 node
             }
-            Plan::Windows(input, calls) => {
+            Plan::Windows { input, calls, .. } => {
                 let mut node = self.over("WindowAgg", [&**input]);
                 node.columns.splice(..0, numbered("window", calls.len()));
                 node

@@ -48,7 +48,7 @@ impl Plan {
             | Plan::Guarded(input, _)
             | Plan::Project(input, _)
             | Plan::ProjectSet(input, _)
-            | Plan::Windows(input, _)
+            | Plan::Windows { input, .. }
             | Plan::Group { input, .. }
             | Plan::Distinct { input, .. }
             | Plan::SortLimit { input, .. } => vec![input],

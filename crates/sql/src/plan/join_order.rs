@@ -22,8 +22,10 @@ use super::{
 };
 use crate::ast::JoinKind;
 
-/// More inputs than this are joined in the written order.
+/// Of more inputs than this, only the first is chosen, and the others follow in the written order.
 const REORDERED_INPUTS_MAX: usize = 12;
+/// More inputs than this are all joined in the written order.
+const CHOSEN_START_INPUTS_MAX: usize = 64;
 /// Another order replaces the best so far only if it costs less than this share of it.
 const CLEARLY_CHEAPER: f64 = 0.8;
 /// What a joined row is taken to cost the joins that come later.
@@ -359,11 +361,13 @@ impl<'a> Joins<'a> {
         let may_reorder = self.wholes.len() <= REORDERED_INPUTS_MAX;
         let mut paths = Vec::new();
         for (start, input) in self.graph.inputs.iter().enumerate() {
-            if start > 0 && (!may_reorder || input.is_optional || input.lateral.is_some()) {
+            let is_promising = may_reorder
+                || self.wholes.len() <= CHOSEN_START_INPUTS_MAX && !input.own_conditions.is_empty();
+            if start > 0 && (!is_promising || input.is_optional || input.lateral.is_some()) {
                 continue;
             }
             for first in self.openings(start, demand)? {
-                if start == 0 {
+                if start == 0 || !may_reorder {
                     paths.push(self.path(start, first.clone(), 1.0, false)?);
                 }
                 if may_reorder && (start > 0 || self.wholes.len() > 2) {

@@ -102,7 +102,12 @@ pub enum Plan {
         sorted_by: Vec<usize>,
     },
     /// Prepends the results of the window function calls to each row.
-    Windows(Box<Plan>, Vec<WindowCall>),
+    Windows {
+        input: Box<Plan>,
+        calls: Vec<WindowCall>,
+        /// The input is already sorted by this many keys of the first window.
+        presorted: usize,
+    },
     /// Removes duplicate rows. Only an order by the positions `sorted_by` is kept.
     Distinct {
         input: Box<Plan>,

@@ -5,7 +5,7 @@ use wakeline_value::Type;
 
 use super::conditions::{inline_columns, is_harmless, is_repeatable, place_of, size_in_bytes};
 use super::cost::GROUP_ROWS;
-use super::{Demand, Select, SortKey, all_of, columns_of, conjuncts, move_columns};
+use super::{Demand, Select, SortKey, WindowCall, all_of, columns_of, conjuncts, move_columns};
 
 /// An output that is read twice is copied twice, so through nested queries an expression could grow
 /// exponentially.
@@ -114,14 +114,28 @@ impl Select {
         }
     }
 
-    /// What `ORDER BY` and `LIMIT` make of the rows that the outputs are computed from. An enclosing query
+    /// What `ORDER BY` and `LIMIT` make of the rows that come to the windows, or else to the outputs. An enclosing query
     /// that takes the first rows as they come acts as a limit too.
     pub(super) fn own_demand(&self, enclosing: &Demand) -> Demand {
-        if !self.windows.is_empty() {
-            return Demand::default();
-        }
         let taken = enclosing.first_rows.filter(|_| enclosing.order.is_empty());
-        Demand { order: self.order.clone(), first_rows: self.limit_clause.first_rows().or(taken) }
+        let first_rows = self.limit_clause.first_rows().or(taken);
+        let Some(window) = self.windows.first() else {
+            return Demand { order: self.order.clone(), first_rows };
+        };
+        let order = window.sort_keys();
+        let stops_early = first_rows.is_some()
+            && !order.is_empty()
+            && self.windows.iter().all(|it| it.sort_keys() == order)
+            && (self.order.is_empty() || self.sorted_by_windows() > 0)
+            && (!window.partition.is_empty()
+                || self.windows.iter().all(|it| it.rows_ahead().is_some()));
+        if stops_early { Demand { order, first_rows } } else { Demand::default() }
+    }
+
+    /// By how many keys of `ORDER BY` the last window leaves the rows sorted.
+    pub(super) fn sorted_by_windows(&self) -> usize {
+        let keys = self.windows.last().map(WindowCall::sort_keys).unwrap_or_default();
+        keys.iter().zip(&self.order).take_while(|(given, wanted)| given == wanted).count()
     }
 
     /// The demand of an enclosing query, if this one adds nothing to it.

@@ -243,9 +243,11 @@ fn grouped(input: Plan, grouping: Option<Grouping>, sorted_by: Vec<usize>) -> Pl
     Plan::Group { input: input.into(), keys, aggregates, sorted_by }.filtered(having)
 }
 
-/// Plans the clauses that follow `HAVING`. The rows of `plan` are sorted by `presorted` keys of the query's
-/// order.
-fn results(mut plan: Plan, mut select: Select, presorted: usize) -> Result<Plan> {
+/// Plans the clauses that follow `HAVING`. The rows of `plan` are sorted by `input_presorted` keys of the
+/// first window, or with no window of the query's order.
+fn results(mut plan: Plan, mut select: Select, input_presorted: usize) -> Result<Plan> {
+    let presorted =
+        if select.windows.is_empty() { input_presorted } else { select.sorted_by_windows() };
     if presorted >= select.order.len() {
         // The order still tells which rows can be duplicates of each other.
         select.order.truncate(if select.distinct { usize::MAX } else { select.unique_keys });
@@ -263,7 +265,7 @@ fn results(mut plan: Plan, mut select: Select, presorted: usize) -> Result<Plan>
     }
     let Select { sets, mut outputs, distinct, mut order, limit_clause, .. } = select;
     if !windows.is_empty() {
-        plan = Plan::Windows(plan.into(), windows);
+        plan = Plan::Windows { input: plan.into(), calls: windows, presorted: input_presorted };
     }
     if !sets.is_empty() {
         for expr in outputs.iter_mut().chain(order.iter_mut().map(|key| &mut key.by)) {

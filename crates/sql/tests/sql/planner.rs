@@ -192,6 +192,8 @@ fn a_limit_stops_the_scan_early_if_a_key_gives_the_start_of_the_order() {
             "SELECT id FROM jobs ORDER BY finished DESC NULLS LAST LIMIT 9",
             "SELECT id FROM jobs WHERE owner > 900 OR owner = 900 AND id > 3601 ORDER BY owner, id LIMIT 9",
             "SELECT min(id), max(id), max(finished) FROM jobs",
+            "SELECT lead(name, 3) OVER (ORDER BY id), sum(id) OVER (ORDER BY id) FROM jobs ORDER BY id LIMIT 9",
+            "SELECT count(*) OVER (PARTITION BY owner) FROM jobs LIMIT 9",
             "SELECT a.id, count(b.id) FROM jobs a LEFT JOIN jobs b ON b.owner = a.id GROUP BY 1 ORDER BY 1 LIMIT 9",
             "SELECT a.id, b.id FROM jobs a JOIN jobs b ON b.owner = a.id ORDER BY 1, 2 LIMIT 9",
             "SELECT id FROM jobs UNION ALL SELECT owner FROM jobs ORDER BY 1 DESC LIMIT 9",
@@ -335,4 +337,24 @@ fn a_long_chain_of_with_queries_is_answered_or_refused() {
             assert!(answer == "54001" || answer == "1" || answer.contains("Unique"), "{answer}");
         }
     });
+}
+
+#[test]
+fn a_join_of_many_tables_begins_with_the_one_that_is_filtered() {
+    let details: String =
+        (0..14).map(|it| format!(" LEFT JOIN jobs d{it} ON d{it}.id = j.id + {it}")).collect();
+    let query = format!(
+        "SELECT * FROM jobs j JOIN jobs o ON o.id = j.owner{details} WHERE o.name = 'job7'"
+    );
+    assert_each_reads_under(100, &[&query]);
+}
+
+#[test]
+fn explain_execute_shows_the_plan_for_the_given_values() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    client.run("PREPARE find (int) AS SELECT * FROM customers WHERE $1 IS NULL OR id = $1");
+    assert_eq!(rows_read(&mut client, "EXECUTE find (7)"), 1);
+    assert_eq!(rows_read(&mut client, "EXECUTE find (NULL)"), 2000);
 }
