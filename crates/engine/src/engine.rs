@@ -8,7 +8,7 @@ use wakeline_conflict::Readers;
 use wakeline_feedback::{Release, Senders};
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
-use wakeline_types::disk::SharedDisk;
+use wakeline_types::disk::{OsDisk, SharedDisk};
 use wakeline_types::temporary::{Purpose, TemporarySpace};
 use wakeline_types::{Result, Xid};
 use wakeline_wal::Wal;
@@ -219,7 +219,12 @@ impl Engine {
     }
 
     pub fn temporary_space(&self, purpose: Purpose) -> TemporarySpace {
-        TemporarySpace::new(&self.directory, self.config().current().slot_disk_reserve, purpose)
+        TemporarySpace::new(
+            Arc::new(OsDisk),
+            &self.directory,
+            self.config().current().slot_disk_reserve,
+            purpose,
+        )
     }
 
     pub fn config(&self) -> &Arc<Config> {

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use crate::disk::{Disk, OsDisk};
+use crate::disk::SharedDisk;
 use crate::{Error, IoContext, Result, SqlState};
 
 /// A file may grow by this much between two looks at the disk.
@@ -22,6 +22,7 @@ pub enum Purpose {
 /// The room for the temporary files of one job.
 #[derive(Clone)]
 pub struct TemporarySpace {
+    disk: SharedDisk,
     directory: PathBuf,
     reserve_setting: u64,
     purpose: Purpose,
@@ -29,8 +30,14 @@ pub struct TemporarySpace {
 }
 
 impl TemporarySpace {
-    pub fn new(directory: &Path, slot_disk_reserve: Option<u64>, purpose: Purpose) -> Self {
+    pub fn new(
+        disk: SharedDisk,
+        directory: &Path,
+        slot_disk_reserve: Option<u64>,
+        purpose: Purpose,
+    ) -> Self {
         TemporarySpace {
+            disk,
             directory: directory.to_owned(),
             reserve_setting: slot_disk_reserve.unwrap_or(0),
             purpose,
@@ -54,7 +61,7 @@ impl TemporarySpace {
             return Ok(());
         }
         self.unchecked_bytes = 0;
-        let space = OsDisk.space(&self.directory)?;
+        let space = self.disk.space(&self.directory)?;
         let reserve = space.reserve(self.reserve_setting);
         let kept_free = match self.purpose {
             Purpose::Ordinary => 2 * reserve,

@@ -10,12 +10,15 @@ use wakeline_types::{IoContext, Lsn, Result};
 
 use crate::message::{Content, RemoteRelation};
 
+/// A backlog may be this large however full the disk is, so that a short copy can still finish.
+const ALLOWED_BYTES: usize = 16 << 20;
 const USE: &str = "use a temporary file in";
 
 pub(super) struct Backlog {
     space: TemporarySpace,
     /// It is made at the first change. An error is kept for the copy, and does not stop the stream.
     file: Option<Result<BufWriter<File>>>,
+    bytes: usize,
     descriptions: Vec<Arc<RemoteRelation>>,
     pub count: u64,
     /// Whether some changes are of a partition that the table no longer has.
@@ -24,7 +27,14 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub fn new(space: TemporarySpace) -> Backlog {
-        Backlog { space, file: None, descriptions: Vec::new(), count: 0, has_stray_rows: false }
+        Backlog {
+            space,
+            file: None,
+            bytes: 0,
+            descriptions: Vec::new(),
+            count: 0,
+            has_stray_rows: false,
+        }
     }
 
     /// Adds a change of the transaction that commits at `finish`. If the disk has no room, the file is
@@ -39,8 +49,13 @@ impl Backlog {
         let header = [finish.0, self.descriptions.len() as u64 - 1, content.fields.0.len() as u64]
             .map(u64::to_le_bytes);
         let parts = [header.as_flattened(), &[content.tag], content.fields.0];
-        let bytes = parts.iter().map(|part| part.len()).sum();
-        let outcome = self.space.take(bytes, "Free some disk space.").and_then(|()| {
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
+        self.bytes += bytes;
+        let room = match self.bytes {
+            ..ALLOWED_BYTES => Ok(()),
+            _ => self.space.take(bytes, "Free some disk space."),
+        };
+        let outcome = room.and_then(|()| {
             parts.iter().try_for_each(|part| file.write_all(part)).on(USE, self.space.directory())
         });
         if let Err(error) = outcome {
@@ -80,5 +95,58 @@ impl Backlog {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use wakeline_types::SqlState;
+    use wakeline_types::disk::{Disk, Space};
+    use wakeline_types::temporary::Purpose;
+
+    use super::*;
+    use crate::message::Change;
+
+    const GIGABYTE: u64 = 1 << 30;
+
+    /// A disk of 100 GB that always has this many bytes free.
+    struct Free(u64);
+
+    impl Disk for Free {
+        fn space(&self, _: &Path) -> Result<Space> {
+            Ok(Space { free_bytes: self.0, total_bytes: 100 * GIGABYTE })
+        }
+    }
+
+    /// Pushes `megabytes` of changes, and returns how many can be replayed.
+    fn push_and_replay(megabytes: usize, disk: Free) -> Result<usize> {
+        let description = Content { tag: b'R', fields: Fields(b"\0\0\0\x01public\0t\0d\0\0") };
+        let Change::Relation(_, relation) = description.parse()? else { panic!("a relation") };
+        let (relation, fields) = (Arc::new(relation), vec![0; 1 << 20]);
+        let space = TemporarySpace::new(
+            Arc::new(disk),
+            &std::env::temp_dir(),
+            Some(GIGABYTE),
+            Purpose::Ordinary,
+        );
+        let mut backlog = Backlog::new(space);
+        for _ in 0..megabytes {
+            backlog.push(Lsn(1), &relation, Content { tag: b'I', fields: Fields(&fields) });
+        }
+        let mut count = 0;
+        backlog.replay(Lsn(1), |_, _| {
+            count += 1;
+            Ok(())
+        })?;
+        Ok(count)
+    }
+
+    #[test]
+    fn only_a_long_backlog_on_a_nearly_full_disk_fails_its_copy() {
+        assert_eq!(push_and_replay(20, Free(50 * GIGABYTE)), Ok(20));
+        assert_eq!(push_and_replay(2, Free(GIGABYTE)), Ok(2));
+        assert_eq!(push_and_replay(20, Free(GIGABYTE)).unwrap_err().code, SqlState::DISK_FULL);
     }
 }
