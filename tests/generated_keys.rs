@@ -31,9 +31,9 @@ const RELATIONS: [&str; 8] =
 const NUMBERS: [&str; 6] = ["k", "id", "a", "a", "b", "a + b"];
 const SORTED: [&str; 11] = ["k", "id", "a", "a", "b", "b", "done", "t", "at", "day", "a + b"];
 
-struct Generator(Rng);
+struct Generator<'r>(&'r mut Rng);
 
-impl Generator {
+impl Generator<'_> {
     fn pick<'a>(&mut self, choices: &[&'a str]) -> &'a str {
         choices[self.0.usize(..choices.len())]
     }
@@ -47,7 +47,7 @@ impl Generator {
         }
     }
 
-    fn list(&mut self, item: impl Fn(&mut Generator) -> String) -> String {
+    fn list(&mut self, item: impl Fn(&mut Self) -> String) -> String {
         let length = [1, 2, 3, 20][self.0.usize(..4)];
         (0..length).map(|_| item(self)).collect::<Vec<_>>().join(", ")
     }
@@ -190,22 +190,7 @@ impl Generator {
 #[test]
 #[ignore = "needs PostgreSQL 18: use tests/run"]
 fn generated_conditions_and_orders_give_postgresqls_rows_whichever_key_is_read() {
-    let (wakeline, postgresql) = (Node::primary(), PostgreSql::start());
-    let [mut ours, mut theirs] =
-        [&wakeline.port, &postgresql.port].map(|port| Connection::open(port, &[]).unwrap());
-    ours.sql(SCHEMA);
     // PostgreSQL's own index misses some of the times that follow a skipped hour.
-    let scans_only = "SET enable_indexscan = off; SET enable_bitmapscan = off";
-    theirs.sql(&format!("{SCHEMA}; {scans_only}; ANALYZE; SET jit = off"));
-    let seeds = std::env::var("GENERATOR_SEEDS").map_or(8, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
-        ours.sql(if seed % 2 == 0 { "SET work_mem = '64kB'" } else { "RESET work_mem" });
-        if seed == seeds / 2 {
-            ours.sql("CHECKPOINT");
-        }
-        let mut generator = Generator(Rng::with_seed(seed));
-        for query in std::iter::repeat_with(|| generator.query()).take(60) {
-            assert_eq!(ours.sql(&query), theirs.sql(&query), "seed {seed}: {query}");
-        }
-    }
+    let theirs = format!("{SCHEMA}; SET enable_indexscan = off; SET enable_bitmapscan = off");
+    compare_generated_queries([SCHEMA, &theirs], 60, |random| Generator(random).query());
 }

@@ -30,9 +30,9 @@ const RELATIONS: [&str; 13] = [
     "stacked", "newest",
 ];
 
-struct Generator(Rng);
+struct Generator<'r>(&'r mut Rng);
 
-impl Generator {
+impl Generator<'_> {
     fn pick<'a>(&mut self, choices: &[&'a str]) -> &'a str {
         choices[self.0.usize(..choices.len())]
     }
@@ -165,20 +165,8 @@ impl Generator {
 #[test]
 #[ignore = "needs PostgreSQL 18: use tests/run"]
 fn generated_joins_give_postgresqls_rows_however_they_are_planned() {
-    let (wakeline, postgresql) = (Node::primary(), PostgreSql::start());
-    let [mut ours, mut theirs] =
-        [&wakeline.port, &postgresql.port].map(|port| Connection::open(port, &[]).unwrap());
-    ours.sql(&format!("{SCHEMA}; SET statement_timeout = '20s'"));
-    theirs.sql(&format!("{SCHEMA}; ANALYZE; SET jit = off"));
-    let seeds = std::env::var("GENERATOR_SEEDS").map_or(8, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
-        ours.sql(if seed % 2 == 0 { "SET work_mem = '64kB'" } else { "RESET work_mem" });
-        if seed == seeds / 2 {
-            ours.sql("CHECKPOINT");
-        }
-        let mut generator = Generator(Rng::with_seed(seed));
-        for query in std::iter::repeat_with(|| format!("{WITH} {}", generator.query())).take(25) {
-            assert_eq!(ours.sql(&query), theirs.sql(&query), "seed {seed}: {query}");
-        }
-    }
+    let ours = format!("{SCHEMA}; SET statement_timeout = '20s'");
+    compare_generated_queries([&ours, SCHEMA], 25, |random| {
+        format!("{WITH} {}", Generator(random).query())
+    });
 }

@@ -3,6 +3,7 @@
 mod access;
 mod browser;
 mod cluster;
+mod generated;
 mod http;
 mod load;
 mod node;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 
 pub use access::{ALLOWED, write_private};
 pub use browser::Browser;
+pub use generated::compare_generated_queries;
 pub use http::basic;
 pub use load::{Load, all_hosts, stream_from};
 pub use node::{Node, Port};

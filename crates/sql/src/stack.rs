@@ -7,7 +7,7 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::STACK_BYTES;
 
-/// The rest is for the calls that come between two checks.
+/// The rest of the stack is for the calls that come between two checks.
 const USABLE_BYTES: usize = STACK_BYTES / 4 * 3;
 
 thread_local! {

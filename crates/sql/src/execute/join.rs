@@ -8,7 +8,7 @@ use wakeline_value::{Value, set_width};
 use super::spill::{Hash, HashTable, HashTableBuilder, Probe};
 use super::{Operator, Row, Rows, fold_all, set_first, start};
 use crate::context::Context;
-use crate::plan::{Hashing, Join, Lookup, Search};
+use crate::plan::{Hashing, Join, Lookup, Plan, Search};
 
 pub struct Joined {
     /// `None` once the outer side is exhausted.
@@ -211,25 +211,35 @@ impl Matcher {
         else {
             return Ok(());
         };
-        let mut rows = start(context, plan.take())?;
-        let mut builder = match inner_keys.is_empty() {
-            true => HashTableBuilder::unpacked(context),
-            false => HashTableBuilder::new(context),
-        };
-        let mut row = Row::new();
-        while rows.next(context, &mut row)? {
-            let key = Expr::borrow_all(inner_keys, &row, context, &mut self.scratch)?;
-            // A null key matches nothing.
-            if self.search.keeps_inner || !key.iter().any(Value::is_null) {
-                builder.add(context, Hash::of(key), &row)?;
-            }
-        }
-        drop(rows);
-        let table = builder.finish(context)?;
+        let table = hash_rows(context, plan.take(), inner_keys, self.search.keeps_inner)?;
         if self.search.keeps_inner {
             self.matched = vec![false; table.len()];
         }
         self.table = Some(table);
         Ok(())
     }
+}
+
+/// Puts the rows of `plan` in a table by their `keys`. A null key matches nothing, so its row is left out unless
+/// the caller `keeps_unmatched` rows.
+pub fn hash_rows(
+    context: &mut Context,
+    plan: Plan,
+    keys: &[Expr],
+    keeps_unmatched: bool,
+) -> Result<HashTable> {
+    let mut rows = start(context, plan)?;
+    let mut builder = match keys.is_empty() {
+        true => HashTableBuilder::unpacked(context),
+        false => HashTableBuilder::new(context),
+    };
+    let (mut row, mut scratch) = (Row::new(), Row::new());
+    while rows.next(context, &mut row)? {
+        let key = Expr::borrow_all(keys, &row, context, &mut scratch)?;
+        if keeps_unmatched || !key.iter().any(Value::is_null) {
+            builder.add(context, Hash::of(key), &row)?;
+        }
+    }
+    drop(rows);
+    builder.finish(context)
 }

@@ -69,7 +69,7 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         }
         Plan::Measured(input, gauge) => measure::start_measured(context, *input, gauge)?,
         Plan::Sequence(sequence) => {
-            Box::new(stream::Ready(vec![sequence_row(context, &sequence)?].into_iter()))
+            Box::new(stream::Shared { rows: [sequence_row(context, &sequence)?].into(), next: 0 })
         }
         Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
         Plan::CteScan(table) => with::read(context, &table)?,

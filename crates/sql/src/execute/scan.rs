@@ -77,8 +77,11 @@ impl TableScan {
                 continue;
             }
             self.cursor = None;
-            match self.unread.take().map(Some).or_else(|| self.ranges.as_mut().map(Iterator::next))
-            {
+            if let Some(unread) = self.unread.take() {
+                self.begin_range(context, unread)?;
+                continue;
+            }
+            match self.ranges.as_mut().map(Iterator::next) {
                 Some(Some(range)) => self.begin_range(context, range)?,
                 Some(None) if self.branch + 1 >= self.scan.branches.len() => return Ok(None),
                 Some(None) => {
@@ -100,6 +103,8 @@ impl TableScan {
         Ok(false)
     }
 
+    /// Opens the cursor on `range`. A scan that turns opens it only on the rows that have the range's first value,
+    /// and leaves the rest in `unread`.
     fn begin_range(&mut self, context: &mut Context, mut range: KeyFilter) -> Result<()> {
         let ScanOrder { backward, turns, .. } = self.scan.order;
         if turns && range.equal.len() == self.access().prefixes.len() {

@@ -23,16 +23,6 @@ impl Operator for Values {
     }
 }
 
-/// Rows that have been computed already.
-pub struct Ready(pub vec::IntoIter<Row>);
-
-impl Operator for Ready {
-    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        context.backend.check()?;
-        Ok(self.0.next().map(|next| *row = next).is_some())
-    }
-}
-
 /// Does the work that all its rows depend on when the first is asked for.
 pub struct Blocking<F> {
     prepare: Option<F>,

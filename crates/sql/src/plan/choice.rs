@@ -25,8 +25,8 @@ const BOUND_SHARE: f64 = 0.03;
 const JOINED_BOUND_SHARE: f64 = 0.5;
 /// The most operands of an `OR` that are each given a branch.
 const BRANCHES_MAX: usize = 32;
-/// A scan turns round for each value of a column only if about this many rows share one. Fewer are quicker to
-/// sort.
+/// For an order such as `a DESC, b`, a scan seeks to each value of `a` only if at least this many rows share one.
+/// Fewer are quicker to sort.
 const TURNED_ROWS_MIN: f64 = 8.0;
 
 /// The chance that the rows which pass a filter all lie at the far end of a scan, as a queue's unfinished
@@ -109,6 +109,8 @@ impl Planner<'_> {
         let (mut order, mut tied) = (straight, tied_rows(straight)?);
         if tied >= TURNED_ROWS_MIN {
             order = scan.order_for(access, &demand.order, true);
+        }
+        if order.turns {
             tied = tied_rows(order)?;
         }
         *estimate = estimate.in_runs_of(tied);

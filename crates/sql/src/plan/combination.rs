@@ -3,10 +3,10 @@
 
 use std::cell::LazyCell;
 
-use wakeline_expr::{Expr, ExprKind};
+use wakeline_expr::Expr;
 use wakeline_types::Result;
 
-use super::conditions::{is_harmless, is_repeatable, size_in_bytes};
+use super::conditions::{is_harmless, is_repeatable, place_of, size_in_bytes};
 use super::planner::Request;
 use super::{Demand, LimitClause, Plan, Planner, SortKey};
 
@@ -72,7 +72,7 @@ impl Request {
         let mut wanted = self.wanted.clone();
         wanted.extend(super::columns_of(&self.conditions));
         // Merging pays only if it spares the reading of most rows.
-        let is_column = |key: &&SortKey<Expr>| matches!(key.by.kind, ExprKind::Column(_));
+        let is_column = |key: &&SortKey<Expr>| place_of(&key.by).is_some();
         let order: Vec<_> = self.demand.order.iter().take_while(is_column).cloned().collect();
         let demand = match self.demand.first_rows {
             Some(_) => self.demand.reduced_to(order),
@@ -93,11 +93,7 @@ impl Request {
 impl Demand {
     /// The keys that are bare columns, by their positions.
     fn places(&self) -> Vec<SortKey<usize>> {
-        let place = |key: &SortKey<Expr>| match key.by.kind {
-            ExprKind::Column(place) => Some(key.with(place)),
-            _ => None,
-        };
-        self.order.iter().map_while(place).collect()
+        self.order.iter().map_while(|key| Some(key.with(place_of(&key.by)?))).collect()
     }
 }
 

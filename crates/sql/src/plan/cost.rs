@@ -70,7 +70,8 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// The demand on an input that can be asked only for `order`, which stands for the first keys.
+    /// The demand on an input that can give only the first keys of this order. `order` has those keys, rewritten to
+    /// read the input's row.
     pub fn reduced_to(&self, order: Vec<SortKey<Expr>>) -> Demand {
         let is_lost = order.is_empty() && !self.order.is_empty();
         match self.first_rows {

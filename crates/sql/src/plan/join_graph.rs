@@ -25,7 +25,7 @@ pub(super) struct Input {
     pub places: Range<usize>,
     /// The conditions that read only this input's own row.
     pub own_conditions: Vec<Expr>,
-    /// The same for the conditions that an enclosing query tests.
+    /// Conditions on this input's own row that are tested elsewhere, and only guide its choice of keys.
     pub hints: Vec<Expr>,
     /// Whether it is the side of an outer join that may have no row.
     pub is_optional: bool,
