@@ -2,6 +2,7 @@
 
 use sha2::digest::DynDigest;
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
+use wakeline_types::checksum::crc32c_append;
 use wakeline_types::{Lsn, TimelineId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,7 +47,7 @@ impl Checksum {
     pub fn update(&mut self, bytes: &[u8]) {
         match self {
             Checksum::None => {}
-            Checksum::Crc32c(crc) => *crc = crc32c::crc32c_append(*crc, bytes),
+            Checksum::Crc32c(crc) => *crc = crc32c_append(*crc, bytes),
             Checksum::Sha(digest) => digest.update(bytes),
         }
     }

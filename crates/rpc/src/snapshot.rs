@@ -6,6 +6,7 @@ use wakeline_catalog::Object;
 use wakeline_engine::{Connection, SlotSnapshot, StoredRows};
 use wakeline_proto::event::Event as Message;
 use wakeline_proto::{ResumeToken, SnapshotBegin, SnapshotEnd, SnapshotProgress};
+use wakeline_types::checksum::crc32c_append;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState};
 
 use crate::events::Batcher;
@@ -35,7 +36,7 @@ impl SnapshotCopy {
         for table in objects.iter().cloned().filter_map(Object::into_table) {
             table.require_current(connection.engine().in_recovery())?;
         }
-        let add = |sum, object: &Object| crc32c::crc32c_append(sum, &object.id().0.to_le_bytes());
+        let add = |sum, object: &Object| crc32c_append(sum, &object.id().0.to_le_bytes());
         let commit = snapshot.commit();
         let contents = objects.iter().fold(0, add);
         let is_new = resumed.is_none();

@@ -3,6 +3,7 @@
 use wakeline_decode::lost_branch;
 use wakeline_proto::ResumeToken;
 use wakeline_timeline::History;
+use wakeline_types::checksum::{crc32c, crc32c_append};
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, TimelineId};
 
@@ -102,7 +103,7 @@ impl Bookmark {
 }
 
 fn checksum(position: Lsn, body: &[u8]) -> [u8; 4] {
-    crc32c::crc32c_append(crc32c::crc32c(&position.0.to_le_bytes()), body).to_le_bytes()
+    crc32c_append(crc32c(&position.0.to_le_bytes()), body).to_le_bytes()
 }
 
 #[cfg(test)]

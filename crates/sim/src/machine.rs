@@ -6,6 +6,7 @@ use std::path::Path;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use wakeline_types::checksum::crc32c;
 use wakeline_types::disk::{Disk, OpenFile, Space};
 use wakeline_types::world::World;
 use wakeline_types::{Error, IoContext, Result, Timestamp};
@@ -66,7 +67,7 @@ fn call(action: &str, path: &Path, half_done: impl FnOnce(Mishap)) -> Result<()>
     }
     scheduler::offer_turn();
     let name = path.strip_prefix(&cluster().root).unwrap_or(path);
-    scheduler::mix(crc32c::crc32c(name.as_os_str().as_encoded_bytes()).into());
+    scheduler::mix(crc32c(name.as_os_str().as_encoded_bytes()).into());
     let Some(mishap) = disk(SimulatedDisk::count_call) else {
         if cluster().scenario.traces_disk {
             trace(format_args!("{action} {}", name.display()));
@@ -138,7 +139,7 @@ impl Disk for Machine {
         // Only the log goes into the digest. Some other files hold the real process id or an inode
         // number, which differ between runs.
         if open.path.parent().is_some_and(|parent| parent.ends_with("pg_wal")) {
-            scheduler::mix(offset ^ u64::from(crc32c::crc32c(bytes)) << 32);
+            scheduler::mix(offset ^ u64::from(crc32c(bytes)) << 32);
         }
         write(bytes);
         Ok(())

@@ -1,5 +1,7 @@
 //! Bloom filters, which spare a lookup the search of a file that lacks its key.
 
+use wakeline_types::checksum::crc32c;
+
 /// A filter has 16 bits for each key, which gives about one false positive in 200.
 const KEYS_PER_WORD: usize = 4;
 
@@ -9,7 +11,7 @@ pub(crate) struct Fingerprint(u64);
 
 impl Fingerprint {
     pub fn of(key: &[u8]) -> Fingerprint {
-        let mixed = u64::from(crc32c::crc32c(key)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let mixed = u64::from(crc32c(key)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         Fingerprint(mixed ^ mixed >> 29)
     }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::Mmap;
+use wakeline_types::checksum::{crc32c, crc32c_append};
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::disk::{self, Disk, OpenFile, OsDisk};
 use wakeline_types::{Error, Result};
@@ -134,7 +135,7 @@ impl Spill {
     /// Fails if the files no longer hold what was written. Call it before their versions are stored
     /// anywhere else, under a new checksum that would vouch for the damage.
     pub fn verify(&self) -> Result<()> {
-        match self.pieces.iter().all(|piece| crc32c::crc32c(&piece.map) == piece.checksum) {
+        match self.pieces.iter().all(|piece| crc32c(&piece.map) == piece.checksum) {
             true => Ok(()),
             false => Err(Error::corrupt("a temporary file of a large transaction is damaged")
                 .hint("Check the disk. The log still has whatever was committed.")),
@@ -244,7 +245,7 @@ impl PieceWriter {
 
     fn flush(&mut self) -> Result<()> {
         OsDisk.write(&self.file, (self.written - self.buffer.len()) as u64, &self.buffer)?;
-        self.checksum = crc32c::crc32c_append(self.checksum, &self.buffer);
+        self.checksum = crc32c_append(self.checksum, &self.buffer);
         self.buffer.clear();
         Ok(())
     }

@@ -12,6 +12,7 @@
 
 mod backend;
 mod backoff;
+pub mod checksum;
 pub mod codec;
 pub mod disk;
 mod error;

@@ -4,6 +4,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::checksum::crc32c;
 use crate::{Error, Result, SqlState};
 
 /// One kind of document, and the version of it that this build writes. It reads that version and
@@ -16,7 +17,7 @@ pub struct Format {
 impl Format {
     pub fn seal(&self, state: &impl Serialize) -> Vec<u8> {
         let body = serde_json::to_string(state).expect("state has string keys") + "\n";
-        let checksum = crc32c::crc32c(body.as_bytes());
+        let checksum = crc32c(body.as_bytes());
         format!("wakeline {} {} {checksum:08x}\n{body}", self.kind, self.version).into_bytes()
     }
 
@@ -41,7 +42,7 @@ impl Format {
             return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
                 .hint("Use the release of Wakeline that wrote it, or a later one."));
         }
-        if checksum != format!("{:08x}", crc32c::crc32c(body.as_bytes())) {
+        if checksum != format!("{:08x}", crc32c(body.as_bytes())) {
             return Err(damaged("its checksum does not match"));
         }
         serde_json::from_str(body).map_err(|cause| damaged(&cause.to_string()))

@@ -1,5 +1,6 @@
 //! The header in front of every record. `docs/formats.md` gives the layout.
 
+use wakeline_types::checksum::crc32c;
 use wakeline_types::{Lsn, SystemId};
 
 pub const HEADER_BYTES: usize = 24;
@@ -27,7 +28,7 @@ pub struct Payload<'a> {
 
 impl<'a> Payload<'a> {
     pub fn new(bytes: &'a [u8]) -> Payload<'a> {
-        Payload { bytes, checksum: crc32c::crc32c(bytes) }
+        Payload { bytes, checksum: crc32c(bytes) }
     }
 }
 
@@ -103,7 +104,7 @@ impl Header {
     }
 
     pub(crate) fn matches(&self, payload: &[u8]) -> bool {
-        crc32c::crc32c(payload) == self.payload_checksum
+        crc32c(payload) == self.payload_checksum
     }
 }
 
@@ -120,5 +121,5 @@ fn checksum(system: SystemId, start: Lsn, header: &[u8; HEADER_BYTES]) -> u32 {
     covered[..8].copy_from_slice(&system.0.to_le_bytes());
     covered[8..16].copy_from_slice(&start.0.to_le_bytes());
     covered[16..].copy_from_slice(&header[..CHECKED_BYTES]);
-    crc32c::crc32c(&covered)
+    crc32c(&covered)
 }

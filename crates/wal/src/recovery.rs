@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use wakeline_types::checksum::crc32c;
 use wakeline_types::{Lsn, Result, SqlState};
 
 use crate::reader::damaged;
@@ -28,7 +29,7 @@ pub fn anchor(segments: &Arc<Segments>, end: Lsn) -> Result<u32> {
     if start == end {
         return Ok(0);
     }
-    Reader::new(segments.clone()).bytes(start, end).map(crc32c::crc32c)
+    Reader::new(segments.clone()).bytes(start, end).map(crc32c)
 }
 
 /// Verifies the log from the record at `start`, syncs it, and returns its end. `known` is a point

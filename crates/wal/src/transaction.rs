@@ -1,5 +1,6 @@
 //! The trailers of a transaction's records.
 
+use wakeline_types::checksum::crc32c;
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, SourceOrigin, Timestamp, Xid};
 
@@ -62,7 +63,7 @@ impl Chunk {
         put_numbers(out, [self.database.0.into(), self.xid.0, self.only_rows_of.is_some().into()]);
         put_ids(out, self.only_rows_of.as_deref().unwrap_or_default());
         put_origin(out, self.origin.as_ref());
-        out.extend(crc32c::crc32c(&out[begin..]).to_le_bytes());
+        out.extend(crc32c(&out[begin..]).to_le_bytes());
     }
 
     pub(crate) fn decode(input: &mut Decoder<'_>) -> Result<Chunk> {
@@ -83,7 +84,7 @@ impl Chunk {
     /// trailer has a valid checksum of its own.
     pub(crate) fn decode_unverified(trailer: &[u8]) -> Option<Chunk> {
         let (checked, checksum) = trailer.split_last_chunk()?;
-        if crc32c::crc32c(checked) != u32::from_le_bytes(*checksum) {
+        if crc32c(checked) != u32::from_le_bytes(*checksum) {
             return None;
         }
         Chunk::decode(&mut Decoder(trailer)).ok()

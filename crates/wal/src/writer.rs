@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use wakeline_timeline::{History, SegmentNo};
+use wakeline_types::checksum::crc32c_append;
 use wakeline_types::disk::OpenFile;
 use wakeline_types::sync::{Condvar, Mutex, MutexGuard};
 use wakeline_types::world::Safeguard;
@@ -185,7 +186,7 @@ impl Wal {
     pub fn append_with(&self, record: &Record, body: Payload<'_>) -> Header {
         let mut trailer = Vec::with_capacity(64);
         let kind = record.encode(&mut trailer);
-        let payload_checksum = crc32c::crc32c_append(body.checksum, &trailer);
+        let payload_checksum = crc32c_append(body.checksum, &trailer);
         let mut tail = self.tail.lock();
         let mut header = Header {
             start: tail.tip.end,

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use dashmap::DashMap;
 use smallvec::SmallVec;
 use wakeline_store::{Key, Op, SharedWriteSet, Space};
+use wakeline_types::checksum::crc32c;
 use wakeline_types::sync::{LockRank, RankedGuard, RankedMutex};
 use wakeline_types::{Oid, Result};
 
@@ -181,7 +182,7 @@ impl RowLocks {
         owner: Owner,
         rivals: Rivals,
     ) -> Result<Result<RankedGuard<'_, ()>, Rival>> {
-        let stripe = crc32c::crc32c(key) as usize % STRIPES;
+        let stripe = crc32c(key) as usize % STRIPES;
         let guard = self.stripes[stripe].lock();
         // The search comes after the list is unlocked. It can fault pages of a spilled write set in
         // from the disk, and every commit needs the list to release its locks.

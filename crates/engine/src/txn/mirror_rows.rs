@@ -5,6 +5,7 @@
 
 use wakeline_catalog::{CopyState, Mirror, Placement, Table};
 use wakeline_store::{Direction, KeyRange, MAX_KEY_BYTES, Scan, View};
+use wakeline_types::checksum::crc32c_append;
 use wakeline_types::codec::put_varint;
 use wakeline_types::{CommitNo, Error, Result, SqlState};
 use wakeline_value::key;
@@ -284,8 +285,8 @@ fn key_or_prefix(table: &Table, mirror: &Mirror, row: &[u8]) -> Result<Option<Ve
     if let Placement::ByHash(positions) = &mirror.placement {
         // The separator keeps rows apart whose values are the same bytes, differently divided.
         let add = |hash, field: Option<&[u8]>| {
-            let hash = crc32c::crc32c_append(hash, field.unwrap_or_default());
-            crc32c::crc32c_append(hash, &[u8::from(field.is_some())])
+            let hash = crc32c_append(hash, field.unwrap_or_default());
+            crc32c_append(hash, &[u8::from(field.is_some())])
         };
         let hash = fields_at(table, row, positions)?.into_iter().fold(0, add);
         return Ok(Some(hash.to_be_bytes().into()));

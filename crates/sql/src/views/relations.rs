@@ -7,6 +7,7 @@ use wakeline_catalog::{
     is_temporary,
 };
 use wakeline_types::Result;
+use wakeline_types::checksum::crc32c;
 use wakeline_value::Style;
 use wakeline_value::Value::{self, Null};
 use wakeline_value::row::decode_field;
@@ -186,7 +187,7 @@ fn key_classes(table: &Table, index: &Index) -> Vec<OperatorClass> {
 
 /// The id of an operator class is a hash of it, so that it is known with no list of all the indexes.
 fn class_id((method, name, is_default): &OperatorClass) -> i64 {
-    i64::from(crc32c::crc32c(format!("{method} {name} {is_default}").as_bytes()) >> 1).max(1)
+    i64::from(crc32c(format!("{method} {name} {is_default}").as_bytes()) >> 1).max(1)
 }
 
 /// The operator classes that indexes use.

@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::sync::OnceLock;
 
+use wakeline_types::checksum::crc32c;
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{Error, Result};
 
@@ -51,7 +52,7 @@ impl BlockRef {
             offset: narrow(offset),
             stored_bytes: narrow(out.len() - offset),
             plain_bytes: narrow(plain.len()),
-            checksum: crc32c::crc32c(&out[offset..]),
+            checksum: crc32c(&out[offset..]),
         }
     }
 
@@ -61,7 +62,7 @@ impl BlockRef {
 
     /// Verifies what [`store`](Self::store) appended. If that is compressed, it fills `plain`.
     pub fn load(self, stored: &[u8], plain: &mut [u8]) -> Result<()> {
-        if crc32c::crc32c(stored) != self.checksum {
+        if crc32c(stored) != self.checksum {
             return Err(Error::corrupt("its checksum does not match"));
         }
         let length = i32::try_from(plain.len()).ok();

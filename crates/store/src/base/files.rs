@@ -17,6 +17,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
+use wakeline_types::checksum::crc32c_append;
 use wakeline_types::disk::{Disk, OpenFile, OsDisk};
 use wakeline_types::{Error, IoContext, Result};
 
@@ -72,7 +73,7 @@ pub(super) struct FileSum {
 impl FileSum {
     pub fn add(&mut self, bytes: &[u8]) {
         self.bytes += bytes.len() as u64;
-        self.checksum = crc32c::crc32c_append(self.checksum, bytes);
+        self.checksum = crc32c_append(self.checksum, bytes);
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use wakeline_types::checksum::crc32c;
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{CommitNo, Error, IoContext, Lsn, Oid, Result, SqlState};
 
@@ -78,7 +79,7 @@ impl Manifest {
             });
         });
         let mut file = [MAGIC, &[VERSION, b'\n'], &body].concat();
-        file.extend(crc32c::crc32c(&file).to_le_bytes());
+        file.extend(crc32c(&file).to_le_bytes());
         file
     }
 
@@ -89,9 +90,9 @@ impl Manifest {
             return Err(damaged(MANIFEST_FILE, "it is missing"));
         }
         let file = std::fs::read(&path).on("read file", &path)?;
-        let verified = file.split_last_chunk().filter(|(content, checksum)| {
-            crc32c::crc32c(content) == u32::from_le_bytes(**checksum)
-        });
+        let verified = file
+            .split_last_chunk()
+            .filter(|(content, checksum)| crc32c(content) == u32::from_le_bytes(**checksum));
         match verified.and_then(|(content, _)| content.strip_prefix(MAGIC)) {
             None => Err(damaged(MANIFEST_FILE, "its checksum does not match")),
             Some([VERSION, b'\n', body @ ..]) => Manifest::decode(&mut Decoder(body))

@@ -12,6 +12,7 @@ mod walk;
 use std::path::Path;
 use std::time::Duration;
 
+use wakeline_types::checksum::{crc32c, crc32c_append};
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{CommitNo, Error, Inspection, Lsn, Result, SqlState, world};
 
@@ -132,8 +133,7 @@ impl Reader {
 /// Every value begins with a checksum of its key and the rest of the value.
 fn verified<'a>(key: &[u8], value: &'a [u8]) -> Option<&'a [u8]> {
     let (stored, body) = value.split_first_chunk()?;
-    (u32::from_le_bytes(*stored) == crc32c::crc32c_append(crc32c::crc32c(key), body))
-        .then_some(body)
+    (u32::from_le_bytes(*stored) == crc32c_append(crc32c(key), body)).then_some(body)
 }
 
 /// A key of `versions` ends with its commit number, with every bit flipped.

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::vec;
 
+use wakeline_types::checksum::crc32c;
 use wakeline_types::codec::{Decoder, put_bytes};
 use wakeline_types::temporary::{Purpose, TemporarySpace};
 use wakeline_types::{Error, IoContext, Result, SqlState};
@@ -57,7 +58,7 @@ impl SpillFile {
             Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, "a row is too large for a temporary file")
         };
         let length = bytes.len().try_into().map_err(too_large)?;
-        Ok(Block { offset, length, checksum: crc32c::crc32c(bytes) })
+        Ok(Block { offset, length, checksum: crc32c(bytes) })
     }
 
     /// Replaces `bytes` with the contents of `block`.
@@ -71,7 +72,7 @@ impl SpillFile {
                 .read_exact_at(bytes, block.offset)
                 .on("read a temporary file in", space.directory())?,
         }
-        if crc32c::crc32c(bytes) != block.checksum {
+        if crc32c(bytes) != block.checksum {
             return Err(
                 Error::corrupt("a temporary file of a query is damaged").hint("Check the disk.")
             );

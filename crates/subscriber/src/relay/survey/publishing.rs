@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use wakeline_catalog::Fingerprint;
 use wakeline_types::Oid;
+use wakeline_types::checksum::crc32c_append;
 
 use super::{SourcePlace, SourcePublication, SourceTable};
 use crate::message::IdentityKind;
@@ -47,7 +48,7 @@ pub(super) struct Listings {
 }
 
 fn checksum(numbers: impl IntoIterator<Item = u32>) -> u32 {
-    numbers.into_iter().fold(0, |sum, number| crc32c::crc32c_append(sum, &number.to_le_bytes()))
+    numbers.into_iter().fold(0, |sum, number| crc32c_append(sum, &number.to_le_bytes()))
 }
 
 /// A table, and then its ancestors from the nearest on.

@@ -9,6 +9,7 @@ use std::fmt::Display;
 
 use wakeline_catalog::{Actions, MAX_COLUMNS, SourceLabel, SourceType, shown_type_id};
 use wakeline_pgclient::{Row, malformed};
+use wakeline_types::checksum::crc32c;
 use wakeline_types::{Lsn, Oid, Result};
 use wakeline_value::Typmod;
 
@@ -123,7 +124,7 @@ impl Queries<'_> {
             let filter = row.get(5).map(str::to_owned);
             let (id, columns) = (row.parse(2)?, row.get(4).map(numbers).transpose()?);
             // With no `xmin`, the filter's text must reveal a change to it.
-            let of_filter = || crc32c::crc32c(filter.as_deref().unwrap_or_default().as_bytes());
+            let of_filter = || crc32c(filter.as_deref().unwrap_or_default().as_bytes());
             let xmin = if self.is_wakeline { of_filter() } else { row.parse(3)? };
             let listed = ListedTable { id, xmin, columns, filter };
             listings.tables.insert((id_in(&row, 0)?, id_in(&row, 1)?), listed);
