@@ -17,7 +17,7 @@ pub(crate) struct Staged {
 }
 
 /// What `change`, made in `database`, does to the store. An update of the key takes two writes.
-#[inline]
+#[inline(always)]
 pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write<'a>>; 2] {
     let row_key = |id, key| Space { database, id }.key(key);
     let object_key = |database, object: Oid| Space::catalog(database).key(&object.0.to_be_bytes());

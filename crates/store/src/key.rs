@@ -11,6 +11,8 @@ use wakeline_types::{CommitNo, Oid};
 /// The maximum length of a row key. It bounds the index blocks and the manifest, which hold keys.
 pub const MAX_KEY_BYTES: usize = 128 << 10;
 pub(crate) const PREFIX_BYTES: usize = 8;
+/// A key of up to this length needs no allocation.
+const INLINE_BYTES: usize = 24;
 
 /// A contiguous range of keys: the storage of one table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -55,7 +57,11 @@ impl Space {
 
     #[inline]
     pub fn key(self, row_key: &[u8]) -> Key {
-        let mut bytes = SmallVec::from_elem(0, PREFIX_BYTES + row_key.len());
+        let length = PREFIX_BYTES + row_key.len();
+        let mut bytes = match length <= INLINE_BYTES {
+            true => SmallVec::from_buf_and_len([0; INLINE_BYTES], length),
+            false => SmallVec::from_elem(0, length),
+        };
         let prefix = u64::from(self.database.0) << 32 | u64::from(self.id.0);
         bytes[..PREFIX_BYTES].copy_from_slice(&prefix.to_be_bytes());
         bytes[PREFIX_BYTES..].copy_from_slice(row_key);
@@ -67,6 +73,7 @@ impl Space {
         Space::whole(self.database).key(&self.id.0.to_be_bytes())
     }
 
+    #[inline]
     pub(crate) fn of(key: &[u8]) -> Space {
         let word = |index: usize| Oid(u32::from_be_bytes(key.as_chunks().0[index]));
         Space { database: word(0), id: word(1) }
@@ -85,9 +92,9 @@ impl Space {
     }
 }
 
-/// A row's full key. Most keys are short enough to need no allocation.
+/// A row's full key.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Key(SmallVec<[u8; 24]>);
+pub struct Key(SmallVec<[u8; INLINE_BYTES]>);
 
 // This copies a slice, because a derived `Clone` would copy one byte at a time.
 impl Clone for Key {
@@ -141,6 +148,7 @@ impl Key {
 impl Deref for Key {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         &self.0
     }
