@@ -8,7 +8,8 @@
 //! Invariants:
 //! - Only released log is decoded. Only flushed log is sent, except by a group's leader to its voters.
 //! - A sender's memory is bounded: it reads no more while its transport is congested.
-//! - A sender responds to its client and to interrupts, whatever it is waiting for.
+//! - A sender responds to its client and to interrupts, whatever it is waiting for. Only a
+//!   [pause](wakeline_feedback::Pacing) of a few milliseconds delays that.
 //!
 //! No locks of its own.
 

@@ -1,9 +1,11 @@
 //! Sending the log itself, to a standby or an archiver, and taking its feedback.
 
 use wakeline_engine::{Connection, Engine};
-use wakeline_feedback::{Holds, Positions, Ticket};
+use wakeline_feedback::{Holds, Pacing, Positions, Progress, Ticket};
 use wakeline_slots::AcquiredSlot;
-use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, Subscription, TimelineId};
+use wakeline_types::{
+    CommitNo, Error, Lsn, Result, SqlState, Subscription, TimelineId, WaitEvent, world,
+};
 use wakeline_wal::Reader;
 
 use crate::stream::Source;
@@ -33,6 +35,7 @@ pub struct PhysicalStream<'a> {
     /// The request that this node made on the standby's behalf, until it is answered.
     forwarded: Option<Forwarded>,
     writes: Option<Subscription>,
+    pacing: Pacing,
 }
 
 #[derive(Clone, Copy)]
@@ -103,6 +106,7 @@ impl<'a> PhysicalStream<'a> {
             last_request: None,
             forwarded: None,
             writes: None,
+            pacing: Pacing::default(),
         })
     }
 
@@ -190,6 +194,27 @@ impl<'a> PhysicalStream<'a> {
         written.max(flushed)
     }
 
+    /// Whether this node leads a group, and its commits need this standby only as one vote of several.
+    fn is_only_a_voter(&self) -> bool {
+        let engine = self.engine();
+        let has_no_other_duty = |status: UpstreamStatus| {
+            !status.awaited && status.replay_unawaited && status.sync_state.is_none()
+        };
+        let is_voter = |id| engine.roster().leaders_members().is_voter(id);
+        engine.positions().leading_from().is_some()
+            && self.last_status.is_some_and(has_no_other_duty)
+            && self.sender.standby_id().is_some_and(is_voter)
+    }
+
+    fn pause_if_due(&mut self) {
+        let unsent = self.engine().wal().written().max(self.sent).bytes_since(self.sent);
+        if let Some(pause) = self.pacing.take_pause(unsent).filter(|_| self.is_only_a_voter()) {
+            // A wait on the latch would end at the next commit.
+            let event = WaitEvent::new("Activity", "WalSenderMain");
+            self.connection.backend().showing(event, || world::sleep(pause));
+        }
+    }
+
     pub fn run(mut self, transport: &mut impl DataTransport) -> Result<Ending> {
         let connection = self.connection;
         let sender = self.sender;
@@ -222,6 +247,7 @@ impl<T: DataTransport> Source<T> for PhysicalStream<'_> {
             self.forwarded = None;
             transport.answer(theirs, answer)?;
         }
+        self.pause_if_due();
         let engine = self.engine();
         let available = self.sendable_end();
         let end = if self.timeline == engine.wal().segments().timeline() {
@@ -253,10 +279,14 @@ impl<T: DataTransport> Source<T> for PhysicalStream<'_> {
     }
 
     fn acknowledge(&mut self, positions: Positions) -> Result<()> {
-        match (&self.slot, positions.flushed) {
-            (Some(slot), Some(flushed)) => slot.move_restart(flushed.min(self.sent)),
-            _ => Ok(()),
-        }
+        let Some(flushed) = positions.flushed.map(|it| it.min(self.sent)) else { return Ok(()) };
+        let engine = self.engine();
+        let leader = Progress {
+            committed: engine.positions().committed(),
+            last_crowded: engine.commits().last_crowded(),
+        };
+        self.pacing.note_report(flushed, leader);
+        self.slot.as_ref().map_or(Ok(()), |slot| slot.move_restart(flushed))
     }
 
     fn feedback(&mut self, holds: Holds, reservation: Option<Ticket>) -> Result<()> {

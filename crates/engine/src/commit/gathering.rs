@@ -33,6 +33,11 @@ pub(super) struct Gathering {
     timed: Option<(Ticket, Instant)>,
 }
 
+/// Whether so many commits are under way that throughput matters more than the latency of each.
+pub(super) fn is_crowd(commits: usize) -> bool {
+    commits >= world::threshold(COMMITS_MIN)
+}
+
 impl Gathering {
     /// Notes that a commit has joined the queue. Returns whether that ends the flusher's wait.
     pub fn note_commit(&mut self, counts: Counts) -> bool {
@@ -53,8 +58,7 @@ impl Gathering {
         }
         // The slowest quarter are not waited for.
         let wanted = clients - clients / 4;
-        let is_worthwhile =
-            clients >= world::threshold(COMMITS_MIN) && (1..wanted).contains(&counts.unflushed);
+        let is_worthwhile = is_crowd(clients) && (1..wanted).contains(&counts.unflushed);
         self.wanted = is_worthwhile.then_some(wanted);
         is_worthwhile.then(|| (self.round_trip * ROUND_TRIPS_MAX).min(WAIT_MAX))
     }

@@ -15,7 +15,7 @@ use wakeline_types::sync::{LockRank, Mutex, RankedMutex};
 use wakeline_types::{Backend, Error, Latch, Lsn, Result, SqlState, WaitEvent, world};
 use wakeline_wal::{Commit, FlushLeader, Payload, Wal};
 
-use self::gathering::Gathering;
+use self::gathering::{Gathering, is_crowd};
 use self::queue::{CommitQueue, Ended, Outcome, Ticket, Waiter};
 use crate::backlog::Load;
 use crate::checkpoint_trigger::CheckpointTrigger;
@@ -109,6 +109,7 @@ pub struct Commits {
     gathering: Mutex<Gathering>,
     /// Wakes the flusher when it has gathered enough commits.
     gathered: Latch,
+    last_crowded: AtomicU64,
     has_seen_remote_apply: AtomicBool,
     replayed_by_majority: AtomicU64,
 }
@@ -132,6 +133,7 @@ impl Commits {
             queue: RankedMutex::new(LockRank::CommitQueue, CommitQueue::new()),
             gathering: Mutex::default(),
             gathered: Latch::default(),
+            last_crowded: 0.into(),
             has_seen_remote_apply: false.into(),
             replayed_by_majority: 0.into(),
         }
@@ -141,6 +143,11 @@ impl Commits {
     /// replay promptly.
     pub fn may_await_replay(&self) -> bool {
         self.has_seen_remote_apply.load(Ordering::Acquire)
+    }
+
+    /// The end of the last commit that found many others waiting for standbys.
+    pub fn last_crowded(&self) -> Lsn {
+        Lsn(self.last_crowded.load(Ordering::Relaxed))
     }
 
     /// Back-pressure, for a client that is about to commit. Nothing has been logged yet, so a wait
@@ -249,6 +256,9 @@ impl Commits {
         });
         let counts = queue.counts(self.wal.flushed());
         let has_gathered = counts.is_some_and(|counts| self.gathering.lock().note_commit(counts));
+        if counts.is_some_and(|counts| is_crowd(counts.waiting)) {
+            self.last_crowded.store(end.0, Ordering::Relaxed);
+        }
         drop((queue, appender));
         if has_gathered {
             self.gathered.set();
