@@ -185,6 +185,15 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
         if scan.estimate.cost > self.cost_max && !scan.table.indexes.is_empty() {
             return false;
         }
+        if let Some(fallback) = &mut scan.fallback
+            && !(self.exprs([&mut fallback.condition]) && self.key_values(&mut fallback.scan))
+        {
+            return false;
+        }
+        self.key_values(scan)
+    }
+
+    fn key_values(&mut self, scan: &mut Scan) -> bool {
         let branches = scan
             .branches
             .iter_mut()

@@ -93,8 +93,9 @@ impl Matches {
             let mut conditions = others.key_conditions(context)?;
             if !conditions.is_empty() {
                 conditions.extend(conjuncts(filter.as_ref().map(|it| it.expr().clone())));
-                scan =
-                    Planner::new(context).choose_access(scan, &conditions, &Demand::default())?;
+                scan = Planner::new(context)
+                    .choose_access(scan, &conditions, &Demand::default())?
+                    .scan;
             }
         }
         gauge.iter().for_each(|gauge| gauge.count_loop());

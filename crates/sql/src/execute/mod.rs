@@ -10,6 +10,7 @@ mod change;
 mod combine;
 mod condition;
 mod distinct;
+mod fallback;
 mod group;
 mod hashed;
 mod join;
@@ -58,7 +59,7 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
     check_stack()?;
     Ok(match plan {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
-        Plan::Scan(scan) => Box::new(scan::TableScan::open(context, *scan)?),
+        Plan::Scan(scan) => fallback::start_scan(context, *scan)?,
         Plan::Lock(lock) => Box::new(lock::LockRows::open(context, *lock)?),
         Plan::View(scan) => Box::new(stream::Shared { rows: view_rows(context, *scan)?, next: 0 }),
         Plan::Select(_) | Plan::WrittenJoin(_) => {

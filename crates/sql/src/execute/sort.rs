@@ -93,9 +93,10 @@ impl Operator for WithKeys {
     }
 }
 
-struct WithoutKeys {
-    input: Rows,
-    keys: usize,
+/// Removes the values of the sort keys from the start of each row.
+pub struct WithoutKeys {
+    pub input: Rows,
+    pub keys: usize,
 }
 
 impl Operator for WithoutKeys {

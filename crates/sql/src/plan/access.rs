@@ -12,7 +12,7 @@ use wakeline_expr::{Comparison, Expr};
 use wakeline_types::Result;
 
 use super::implication::{implies, standard_forms};
-use super::{Estimate, ScanOrder, Subquery, conjuncts};
+use super::{Estimate, Fallback, ScanOrder, Subquery, conjuncts};
 
 /// `IN` lists on several key columns multiply the number of seeks. A list that would take that
 /// number past this limit is used only as a filter.
@@ -29,6 +29,7 @@ pub struct Scan {
     /// For an `OR` whose operands need different keys. If there are branches, `access` is not used.
     pub branches: Vec<Branch>,
     pub order: ScanOrder,
+    pub fallback: Option<Box<Fallback>>,
     /// For each column, whether the query reads it. The other columns are left null.
     pub wanted: Vec<bool>,
     /// Whether each row is followed by its id, so that it can be locked.
@@ -149,6 +150,7 @@ impl Scan {
             access: Access::default(),
             branches: Vec::new(),
             order: ScanOrder::default(),
+            fallback: None,
             has_row_ids: false,
             estimate: Estimate::default(),
             passing_rows: 0.0,

@@ -33,6 +33,13 @@ const TURNED_ROWS_MIN: f64 = 8.0;
 /// jobs do. A limit then spares nothing.
 const LATE_MATCH_RISK: f64 = 0.01;
 
+pub struct Choice {
+    pub scan: Scan,
+    /// The cheapest way to read all the rows, if a limit made another way look better.
+    pub cheapest: Option<Scan>,
+}
+
+#[derive(Clone)]
 struct Candidate {
     access: Access,
     branches: Vec<Branch>,
@@ -42,7 +49,12 @@ struct Candidate {
 
 impl Planner<'_> {
     /// Plans `scan` for the rows that meet `conditions`, which the caller must still test.
-    pub fn choose_access(&self, scan: Scan, conditions: &[Expr], demand: &Demand) -> Result<Scan> {
+    pub fn choose_access(
+        &self,
+        scan: Scan,
+        conditions: &[Expr],
+        demand: &Demand,
+    ) -> Result<Choice> {
         let test_cost: f64 = conditions.iter().map(test_cost).sum();
         let conditions = standard_forms(conditions);
         let conditions: Vec<&Expr> = conditions.iter().map(AsRef::as_ref).collect();
@@ -56,6 +68,9 @@ impl Planner<'_> {
         let narrowest =
             candidates.iter().min_by(|a, b| a.estimate.rows.total_cmp(&b.estimate.rows));
         let passing_rows = narrowest.map_or(0.0, |it| it.passing_rows);
+        let cheapest = (candidates.iter().filter(|_| demand.first_rows.is_some()))
+            .min_by(|a, b| a.estimate.cost.total_cmp(&b.estimate.cost))
+            .cloned();
         let mut best: Option<(f64, ScanOrder, Candidate)> = None;
         for mut candidate in candidates {
             let order = self.order_of(&scan, &mut candidate, demand)?;
@@ -74,12 +89,16 @@ impl Planner<'_> {
                 best = Some((cost, order, candidate));
             }
         }
-        let (_, order, Candidate { access, branches, estimate, .. }) =
-            best.expect("the primary key is a candidate");
-        let mut scan = scan;
-        (scan.access, scan.branches, scan.order) = (access, branches, order);
-        (scan.estimate, scan.passing_rows) = (estimate, passing_rows);
-        Ok(scan)
+        let (_, order, best) = best.expect("the primary key is a candidate");
+        let read_by = |mut scan: Scan, Candidate { access, branches, estimate, .. }, order| {
+            (scan.access, scan.branches, scan.order) = (access, branches, order);
+            (scan.estimate, scan.passing_rows) = (estimate, passing_rows);
+            scan
+        };
+        let cheapest = cheapest
+            .filter(|it| it.estimate.cost < best.estimate.cost)
+            .map(|it| read_by(scan.clone(), it, ScanOrder::default()));
+        Ok(Choice { scan: read_by(scan, best, order), cheapest })
     }
 
     /// How `candidate` is read for `demand`. If that gives only a part of the order, the rows that tie in

@@ -108,7 +108,7 @@ impl Planner<'_> {
             search = Some(found.into());
             conditions = joins.graph.inputs[0].own_conditions.clone();
         }
-        let scan = self.choose_access(scan, &conditions, &Demand::default())?;
+        let scan = self.choose_access(scan, &conditions, &Demand::default())?.scan;
         let gauge = self.context.is_measuring.then(Rc::default);
         Ok(Target { scan, guard, filter: all_of(conditions), others: search, gauge })
     }

@@ -76,7 +76,7 @@ impl Scan {
 
     /// The expressions by which the entries of a key are sorted. Equal entries of an index are in the order
     /// of their rows.
-    fn sorted_by(&self, index: Option<usize>) -> Vec<Expr> {
+    pub(super) fn sorted_by(&self, index: Option<usize>) -> Vec<Expr> {
         let mut key = self.keys(index).into_owned();
         for column in self.keys(None).iter().filter(|_| index.is_some()) {
             if key.iter().all(|it| it.kind != column.kind) {

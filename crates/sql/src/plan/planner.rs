@@ -7,6 +7,7 @@ use std::rc::Rc;
 use wakeline_expr::{Comparison, Expr, Volatility};
 use wakeline_types::Result;
 
+use super::choice::Choice;
 use super::conditions::{is_repeatable, take_guard};
 use super::key_conditions::bound;
 use super::{CommonTable, Demand, Plan, Scan, SetCall, all_of, columns_of};
@@ -121,13 +122,16 @@ impl<'a> Planner<'a> {
         let Request { mut conditions, hints, wanted, demand } = request;
         let tested = conditions.len();
         conditions.extend(hints);
-        let mut scan = self.choose_access(scan, &conditions, &demand)?;
+        let Choice { mut scan, cheapest } = self.choose_access(scan, &conditions, &demand)?;
         self.costliest_scan.update(|most| most.max(scan.estimate.cost));
         scan.wanted.fill(false);
         for place in wanted.into_iter().chain(columns_of(&conditions)) {
             scan.wanted[place] = true;
         }
         conditions.truncate(tested);
+        if let Some(cheapest) = cheapest {
+            scan.add_fallback(cheapest, &conditions, &demand);
+        }
         let presorted = scan.order.presorted;
         Ok(Planned { plan: Plan::Scan(scan.into()).filtered(all_of(conditions)), presorted })
     }

@@ -358,3 +358,63 @@ fn explain_execute_shows_the_plan_for_the_given_values() {
     assert_eq!(rows_read(&mut client, "EXECUTE find (7)"), 1);
     assert_eq!(rows_read(&mut client, "EXECUTE find (NULL)"), 2000);
 }
+
+/// 6,000 tasks, of which seven share each `due`. It is null for some, and falls as the id rises.
+const TASKS: &str = "
+    CREATE TABLE tasks (id int PRIMARY KEY, due int, kind int, note text);
+    CREATE INDEX ON tasks (due);
+    INSERT INTO tasks SELECT g, nullif((6000 - g) / 7, 400), g % 1000, g::text FROM generate_series(1, 6000) g";
+
+#[test]
+fn an_ordered_scan_that_finds_few_rows_stops_following_its_index() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(TASKS);
+    for condition in ["kind = -1", "kind = 7", "note = '3'"] {
+        let query = format!("SELECT * FROM tasks WHERE {condition} ORDER BY due LIMIT 10");
+        let plan = client.ask(&format!("EXPLAIN {query}"));
+        assert!(plan.contains("tasks_due_idx"), "{plan}");
+        let read = rows_read(&mut client, &query);
+        assert!(read < 1500, "{query} read {read} rows by its index");
+    }
+}
+
+#[test]
+fn an_ordered_scan_that_falls_back_returns_each_row_once_and_in_order() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(TASKS);
+    // The last condition passes too many rows to sort, and all of them late.
+    for condition in ["kind = 7", "kind % 97 = 0", "note LIKE '%77'", "id + 0 < 3000"] {
+        for order in ["due, id", "due DESC, id DESC", "due DESC, id", "due NULLS FIRST, note"] {
+            for ending in ["LIMIT 40", "LIMIT 5 OFFSET 30", "LIMIT 40 FOR UPDATE"] {
+                let query = |order: &str| {
+                    format!("SELECT id, note FROM tasks WHERE {condition} ORDER BY {order} {ending}")
+                };
+                let sorted = client.ask(&query(&order.replace("due", "due + 0")));
+                assert_eq!(client.ask(&query(order)), sorted, "{}", query(order));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_fallback_raises_no_error_for_a_row_that_the_limit_leaves_unread() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(TASKS);
+    client.run("UPDATE tasks SET note = 'not a number' WHERE id = 1");
+    let query = "SELECT id FROM tasks WHERE note::int = 2000 ORDER BY due LIMIT 1";
+    assert_eq!(client.ask(query), "2000");
+}
+
+#[test]
+fn a_prepared_statement_falls_back_with_its_current_arguments() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(TASKS);
+    client.run("PREPARE next AS SELECT id FROM tasks WHERE kind = $1 ORDER BY due LIMIT 1 OFFSET 5");
+    for kind in 1..20 {
+        assert_eq!(client.ask(&format!("EXECUTE next({kind})")), kind.to_string());
+    }
+}

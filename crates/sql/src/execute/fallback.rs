@@ -1,0 +1,91 @@
+//! An ordered scan that turns to its [`Fallback`] when no limit has stopped it in time.
+
+use wakeline_expr::Expr;
+use wakeline_types::Result;
+
+use super::condition::Condition;
+use super::sort::{WithoutKeys, keys_in_place};
+use super::spill::{Sorter, compare_rows};
+use super::{Operator, Row, Rows, TableScan, agree};
+use crate::context::Context;
+use crate::plan::{Fallback, Scan};
+
+pub fn start_scan(context: &mut Context, mut scan: Scan) -> Result<Rows> {
+    let fallback = scan.fallback.take();
+    let input = Box::new(TableScan::open(context, scan)?);
+    Ok(match fallback {
+        Some(_) => Box::new(FallingBack { input, fallback, rows: 0, last_keys: None }),
+        None => input,
+    })
+}
+
+struct FallingBack {
+    input: Rows,
+    /// This is taken when it is tried.
+    fallback: Option<Box<Fallback>>,
+    rows: u64,
+    /// The sort keys of the last row that was returned, once the fallback is due.
+    last_keys: Option<Row>,
+}
+
+impl Operator for FallingBack {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        if !self.input.next(context, row)? {
+            return Ok(false);
+        }
+        self.rows += 1;
+        let Some(due) = self.fallback.as_ref().filter(|it| self.rows > it.after_rows) else {
+            return Ok(true);
+        };
+        // The change comes where the keys change, so that they tell which rows have been returned.
+        let keys = due.order.iter().map(|key| key.by.eval(row, context));
+        let keys: Row = keys.collect::<Result<_>>()?;
+        let begins_run = self.last_keys.as_ref().is_some_and(|last| !agree(last, &keys));
+        let Some(fallback) = self.fallback.take_if(|_| begins_run) else {
+            self.last_keys = Some(keys);
+            return Ok(true);
+        };
+        match sorted_from(context, *fallback, &keys) {
+            Ok(Some(rest)) => {
+                self.input = rest;
+                self.input.next(context, row)
+            }
+            // The limit may stop the first scan before the row that failed.
+            Err(error) if !error.code.is_caused_by_a_row() => Err(error),
+            Ok(None) | Err(_) => Ok(true),
+        }
+    }
+}
+
+/// The rows that pass the filter and sort at or after `first_keys`. Returns `None` if finding them costs
+/// more than was expected.
+fn sorted_from(
+    context: &mut Context,
+    fallback: Fallback,
+    first_keys: &Row,
+) -> Result<Option<Rows>> {
+    let Fallback { scan, condition, order, read_rows_max, sorted_rows_max, .. } = fallback;
+    let (exprs, keys) = keys_in_place(order.into_iter());
+    let mut condition = Condition::new(context, condition)?;
+    let mut scan = TableScan::open(context, scan)?;
+    let mut sorter = Sorter::new(context, keys.clone());
+    let (mut row, mut keyed) = (Row::new(), Row::new());
+    let (mut read_rows, mut sorted_rows) = (0, 0);
+    while scan.next(context, &mut row)? {
+        read_rows += 1;
+        if read_rows > read_rows_max || sorted_rows > sorted_rows_max {
+            return Ok(None);
+        }
+        if !condition.holds(&row, context)? {
+            continue;
+        }
+        Expr::eval_all(&exprs, &row, context, &mut keyed)?;
+        if compare_rows(&keys, &keyed, first_keys).is_lt() {
+            continue;
+        }
+        sorted_rows += 1;
+        keyed.append(&mut row);
+        sorter.push(context, &keyed)?;
+    }
+    Ok(Some(Box::new(WithoutKeys { input: sorter.finish(context)?, keys: keys.len() })))
+}
