@@ -406,3 +406,30 @@ fn recovery_from_the_archive_finds_a_timeline_beyond_those_that_lost_elections_s
     copy.start_with(&["-c", &restore, "-c", "archive_mode=off"]);
     await_ids(&copy, "1");
 }
+
+/// So many writers make the primary space out the log for the slower standby.
+#[test]
+fn a_busy_group_goes_on_committing_while_either_standby_stalls() {
+    const WRITERS: usize = 8;
+    let [a, mut b, mut c] = group();
+    let mut writers: Vec<_> = (0..WRITERS).map(|_| a.connect()).collect();
+    let mut last_id = 0;
+    let mut commit_in_crowds = || {
+        for _ in 0..30 {
+            for writer in &mut writers {
+                last_id += 1;
+                writer.submit(&format!("INSERT INTO notes VALUES ({last_id}, 'x')"));
+            }
+            writers.iter_mut().for_each(|writer| assert_eq!(writer.answer().tags, ["INSERT 0 1"]));
+        }
+        last_id
+    };
+    for standby in [&mut b, &mut c] {
+        commit_in_crowds();
+        standby.process().signal(Signal::STOP);
+        commit_in_crowds();
+        standby.process().signal(Signal::CONT);
+    }
+    let rows = commit_in_crowds().to_string();
+    [&b, &c].iter().for_each(|node| node.wait_for("SELECT count(*) FROM notes", &rows));
+}
