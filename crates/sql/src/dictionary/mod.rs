@@ -58,12 +58,20 @@ pub fn undefined_object(noun: &str, name: &str) -> Error {
     Error::new(SqlState::UNDEFINED_OBJECT, format!("{noun} \"{name}\" does not exist"))
 }
 
+/// How a lookup in a system view identifies a relation.
+#[derive(Clone, Copy)]
+pub enum RelationKey<'a> {
+    Id(Oid),
+    /// This matches a relation in each schema.
+    Name(&'a str),
+}
+
 /// One session's view of the catalog of its database.
 pub struct Dictionary<'a> {
     pub context: &'a Context,
     transaction: Rc<Transaction>,
     /// If this is set, lists hold only what belongs to the same object as this relation.
-    only: Option<Oid>,
+    only: Option<RelationKey<'a>>,
 }
 
 impl<'a> Dictionary<'a> {
@@ -71,15 +79,21 @@ impl<'a> Dictionary<'a> {
         Ok(Dictionary { context, transaction: context.transaction()?, only: None })
     }
 
-    pub fn listing_only(self, relation: Option<Oid>) -> Dictionary<'a> {
+    pub fn listing_only(self, relation: Option<RelationKey<'a>>) -> Dictionary<'a> {
         Dictionary { only: relation, ..self }
     }
 
     /// The objects of this database, and the roles, which are common to all.
     pub fn objects(&self) -> impl Iterator<Item = Object> {
+        let all = || self.transaction.catalog(|catalog| catalog.objects());
         let objects = match self.only {
-            Some(id) => Vec::from_iter(self.object(id).or_else(|| self.find(Handle::Part(id)))),
-            None => self.transaction.catalog(|catalog| catalog.objects()),
+            Some(RelationKey::Id(id)) => {
+                Vec::from_iter(self.object(id).or_else(|| self.find(Handle::Part(id))))
+            }
+            Some(RelationKey::Name(name)) => {
+                all().into_iter().filter(|object| has_relation_named(object, name)).collect()
+            }
+            None => all(),
         };
         objects.into_iter().filter(|object| self.sees(object))
     }
@@ -121,7 +135,9 @@ impl<'a> Dictionary<'a> {
     }
 
     pub fn schemas(&self) -> Vec<(Oid, String)> {
-        let created = self.objects().filter(|object| matches!(object, Object::Schema(_)));
+        // A row that is looked up can name any schema.
+        let objects = self.transaction.catalog(|catalog| catalog.objects()).into_iter();
+        let created = objects.filter(|it| matches!(it, Object::Schema(_)) && self.sees(it));
         let fixed = self.fixed_schemas().map(|(id, name)| (id, name.to_owned()));
         fixed.chain(created.map(|schema| (schema.id(), schema.name().to_owned()))).collect()
     }
@@ -163,7 +179,11 @@ impl<'a> Dictionary<'a> {
     }
 
     pub fn relations(&self) -> Vec<Relation> {
-        let views = views::all().iter().filter(|it| self.only.is_none_or(|id| id == it.id));
+        let views = views::all().iter().filter(|view| match self.only {
+            Some(RelationKey::Id(id)) => view.id == id,
+            Some(RelationKey::Name(name)) => view.name == name,
+            None => true,
+        });
         let views = views.map(Relation::System);
         views.chain(self.objects().flat_map(Relation::all_of)).collect()
     }
@@ -196,4 +216,9 @@ impl<'a> Dictionary<'a> {
     pub fn is_visible(&self, relation: &Relation) -> bool {
         self.relation_named(None, relation.name()).is_some_and(|found| found.id() == relation.id())
     }
+}
+
+fn has_relation_named(object: &Object, name: &str) -> bool {
+    object.name() == name
+        || matches!(object, Object::Table(table) if table.index_names().any(|it| it == name))
 }

@@ -41,6 +41,7 @@ pub use self::subquery::{CachedResult, answer};
 pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
+use crate::dictionary::RelationKey;
 use crate::plan::{Plan, ViewScan};
 use crate::stack::check_stack;
 use crate::views::sequence_row;
@@ -148,14 +149,16 @@ fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
 
 fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
     let ViewScan { view, key, all_rows } = scan;
-    let id = match key.map(|key| key.eval(&[], context)).transpose()? {
+    let value = key.map(|key| key.eval(&[], context)).transpose()?;
+    let key = match &value {
         Some(Value::Null) => return Ok(Rc::default()),
         // The id 0 stands for no relation, so the rows that have it can belong to any object.
-        Some(Value::Int(id @ 1..)) => u32::try_from(id).ok().map(Oid),
+        Some(Value::Int(id @ 1..)) => u32::try_from(*id).ok().map(|id| RelationKey::Id(Oid(id))),
+        Some(Value::Text(name)) => Some(RelationKey::Name(name)),
         _ => None,
     };
     match all_rows.get() {
-        _ if id.is_some() => Ok(view.rows(context, id)?.into()),
+        _ if key.is_some() => Ok(view.rows(context, key)?.into()),
         Some(rows) => Ok(rows.clone()),
         None => {
             let rows = view.rows(context, None)?;

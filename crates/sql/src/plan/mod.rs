@@ -172,7 +172,7 @@ impl Plan {
 #[derive(Clone)]
 pub struct ViewScan {
     pub view: &'static SystemView,
-    /// The value of the view's key column, if only the rows that have it are wanted.
+    /// The value of one of the view's key columns, if only the rows that have it are wanted.
     pub key: Option<Expr>,
     /// The rows are computed once, however often a subquery or a join reads them.
     pub all_rows: Rc<OnceCell<Rc<[Row]>>>,

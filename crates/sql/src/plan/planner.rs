@@ -6,9 +6,11 @@ use std::rc::Rc;
 
 use wakeline_expr::{Comparison, Expr, Volatility};
 use wakeline_types::Result;
+use wakeline_value::Type;
 
+use super::access::KeyBound;
 use super::choice::Choice;
-use super::conditions::{is_repeatable, take_guard};
+use super::conditions::{is_repeatable, reads_outer_row, take_guard};
 use super::key_conditions::bound;
 use super::{CommonTable, Demand, Plan, Scan, SetCall, all_of, columns_of};
 use crate::context::Context;
@@ -111,8 +113,9 @@ impl<'a> Planner<'a> {
 
     fn other(&self, mut plan: Plan, mut request: Request) -> Result<Planned> {
         if let Plan::View(scan) = &mut plan {
-            let column = scan.view.key_column();
-            scan.key = request.conditions.iter().find_map(|it| bound_on(it, column.as_ref()));
+            let key_for =
+                |column: Expr| request.conditions.iter().find_map(|it| view_key(it, &column));
+            scan.key = scan.view.key_columns().find_map(key_for);
         }
         let presorted = self.combination(&mut plan, &mut request)?;
         Ok(Planned { plan: plan.filtered(all_of(request.conditions)), presorted })
@@ -137,10 +140,12 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// The value that `condition` says `column` equals.
-fn bound_on(condition: &Expr, column: Option<&Expr>) -> Option<Expr> {
-    let found = bound(condition, column?)?;
-    (found.comparison == Comparison::Equal && is_repeatable(&found.value)).then_some(found.value)
+/// The value that `condition` says a system view's key `column` equals. A lookup by name compares every name in
+/// the catalog, which is too slow to repeat for each row of a join.
+fn view_key(condition: &Expr, column: &Expr) -> Option<Expr> {
+    let KeyBound { comparison, value } = bound(condition, column)?;
+    let is_cheap = column.ty == Type::Oid || !reads_outer_row(&value);
+    (comparison == Comparison::Equal && is_cheap && is_repeatable(&value)).then_some(value)
 }
 
 impl Plan {

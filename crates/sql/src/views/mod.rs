@@ -31,16 +31,16 @@ pub use self::dependencies::comments_on;
 pub use self::roles::{PRIVATE, acl, require_readable};
 pub use self::sequences::{SEQUENCE_COLUMNS, sequence_row};
 use crate::context::Context;
-use crate::dictionary::PG_CATALOG;
+use crate::dictionary::{PG_CATALOG, RelationKey};
 use crate::execute::Row;
 
 type MakeRows = fn(&Context) -> Result<Vec<Row>>;
-/// With the id of a relation, this need compute only the rows that have it in the key column.
-type MakeKeyedRows = fn(&Context, Option<Oid>) -> Result<Vec<Row>>;
+/// With a key, this need compute only the rows that have it in a key column.
+type MakeKeyedRows = fn(&Context, Option<RelationKey<'_>>) -> Result<Vec<Row>>;
 
 enum Source {
     Whole(MakeRows),
-    Keyed { column: &'static str, rows: MakeKeyedRows },
+    Keyed { columns: &'static [&'static str], rows: MakeKeyedRows },
 }
 
 pub struct SystemView {
@@ -52,14 +52,16 @@ pub struct SystemView {
 }
 
 impl SystemView {
-    /// The column by which rows can be looked up, if there is one.
-    pub fn key_column(&self) -> Option<Expr> {
-        let Source::Keyed { column, .. } = self.source else { return None };
-        Some(Expr::column(self.columns.iter().position(|(name, _)| *name == column)?, Type::Oid))
+    /// The columns by which rows can be looked up. Each holds the id or the name of a relation.
+    pub fn key_columns(&self) -> impl Iterator<Item = Expr> {
+        let is_key =
+            |name| matches!(self.source, Source::Keyed { columns, .. } if columns.contains(name));
+        let keys = self.columns.iter().enumerate().filter(move |(_, (name, _))| is_key(name));
+        keys.map(|(place, (_, ty))| Expr::column(place, *ty))
     }
 
-    /// The view's rows. With a `key`, those that lack it in the key column may be left out.
-    pub fn rows(&self, context: &Context, key: Option<Oid>) -> Result<Vec<Row>> {
+    /// The view's rows. With a `key`, those that lack it in its column may be left out.
+    pub fn rows(&self, context: &Context, key: Option<RelationKey<'_>>) -> Result<Vec<Row>> {
         match self.source {
             Source::Whole(rows) => rows(context),
             Source::Keyed { rows, .. } => rows(context, key),
@@ -71,15 +73,21 @@ impl SystemView {
 /// schema unless that is `pg_catalog`.
 type Entry = (&'static str, &'static str, MakeRows);
 
-/// The same for a view with a key column, whose name comes before the function.
-type KeyedEntry = (&'static str, &'static str, &'static str, MakeKeyedRows);
+/// The same for a view with key columns, whose names come before the function.
+type KeyedEntry = (&'static str, &'static str, &'static [&'static str], MakeKeyedRows);
 
 const KEYED_ENTRIES: &[KeyedEntry] = &[
     relations::COLUMNS,
     relations::CONSTRAINTS,
     relations::DEFAULTS,
     relations::INDEXES,
+    relations::INDEX_DEFINITIONS,
     relations::RELATIONS,
+    relations::TABLES,
+    standard::COLUMNS,
+    standard::TABLES,
+    standard_constraints::KEY_COLUMNS,
+    standard_constraints::TABLE_CONSTRAINTS,
 ];
 
 const ENTRIES: &[Entry] = &[
@@ -103,11 +111,9 @@ const ENTRIES: &[Entry] = &[
     publications::SCHEMAS,
     publications::TABLES,
     relations::ACCESS_METHODS,
-    relations::INDEX_DEFINITIONS,
     relations::OPERATOR_CLASSES,
     relations::RULES,
     relations::SCHEMAS,
-    relations::TABLES,
     relations::VIEWS,
     replication::RECEIVER,
     replication::SENDERS,
@@ -124,17 +130,13 @@ const ENTRIES: &[Entry] = &[
     roles::USERS,
     sequences::DEFINITIONS,
     sequences::SEQUENCES,
-    standard::COLUMNS,
     standard::DOMAINS,
     standard::SCHEMAS,
     standard::SEQUENCES,
-    standard::TABLES,
     standard::VIEWS,
     standard_constraints::CHECKS,
     standard_constraints::CONSTRAINT_COLUMNS,
     standard_constraints::FOREIGN_KEYS,
-    standard_constraints::KEY_COLUMNS,
-    standard_constraints::TABLE_CONSTRAINTS,
     statistics::DATABASES,
     statistics::INDEXES,
     statistics::LOCKS,
@@ -196,9 +198,9 @@ pub fn all() -> &'static [SystemView] {
             .copied()
             .chain(empty)
             .map(|(name, columns, rows)| (name, columns, Source::Whole(rows)));
-        let keyed = KEYED_ENTRIES
-            .iter()
-            .map(|&(name, columns, column, rows)| (name, columns, Source::Keyed { column, rows }));
+        let keyed = KEYED_ENTRIES.iter().map(|&(name, columns, keys, rows)| {
+            (name, columns, Source::Keyed { columns: keys, rows })
+        });
         let view =
             |((name, columns, source), number): ((&'static str, &'static str, Source), u32)| {
                 let fixed = FIXED_IDS.iter().find(|(each, _)| *each == name);
@@ -226,11 +228,12 @@ use row;
 /// Defines a view by its items, which each make a row, and by the name, the type and the value of each
 /// column. The first closure takes the dictionary. The second takes an item, and may bind more names.
 ///
-/// `by column` after the name makes a [`KeyedEntry`], whose dictionary may list only one relation's object.
+/// `by column | column` after the name makes a [`KeyedEntry`], whose dictionary may list only the objects that
+/// have the wanted relation.
 macro_rules! view {
-    ($name:literal by $key:ident, $($definition:tt)+) => {{
+    ($name:literal by $($key:ident)|+, $($definition:tt)+) => {{
         let (columns, rows) = crate::views::view!(@parts $($definition)+);
-        ($name, columns, stringify!($key), rows)
+        ($name, columns, &[$(stringify!($key)),+], rows)
     }};
     ($name:literal, $($definition:tt)+) => {{
         const PARTS: (&str, crate::views::MakeKeyedRows) = crate::views::view!(@parts $($definition)+);

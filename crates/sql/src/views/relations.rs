@@ -57,7 +57,7 @@ pub(super) fn has_foreign_keys(all: &Dictionary, table: &Arc<Table>) -> bool {
     !table.foreign_keys.is_empty() || !all.context.catalog(|it| it.children_of(table)).is_empty()
 }
 
-pub const RELATIONS: KeyedEntry = view!("pg_class" by oid, |all| all.relations(), |relation| {
+pub const RELATIONS: KeyedEntry = view!("pg_class" by oid | relname, |all| all.relations(), |relation| {
     let (kind, method, stored_options) = match &relation {
         Relation::Table(table) => ("r", HEAP, &table.options[..]),
         Relation::Index(_, index) => ("i", method_of(index), &index.tuning.options[..]),
@@ -244,7 +244,7 @@ pub const INDEXES: KeyedEntry = view!("pg_index" by indrelid,
     indpred text = index.predicate.as_ref().map(print).transpose()?,
 );
 
-pub const INDEX_DEFINITIONS: Entry = view!("pg_indexes", |all| indexes(all), |(table, index)| {}
+pub const INDEX_DEFINITIONS: KeyedEntry = view!("pg_indexes" by tablename, |all| indexes(all), |(table, index)| {}
     schemaname name = table.schema.as_str(),
     tablename name = table.name.as_str(),
     indexname name = index.name.as_str(),
@@ -306,7 +306,7 @@ pub const CONSTRAINTS: KeyedEntry = view!("pg_constraint" by conrelid, |all| all
     conbin text = all.condition(&it, Layout::Plain)?,
 );
 
-pub const TABLES: Entry = view!("pg_tables", |all| all.tables(), |table| {}
+pub const TABLES: KeyedEntry = view!("pg_tables" by tablename, |all| all.tables(), |table| {}
     schemaname name = table.schema.as_str(),
     tablename name = table.name.as_str(),
     tableowner name = all.role_name(table.owner),

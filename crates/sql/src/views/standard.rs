@@ -4,7 +4,7 @@ use wakeline_catalog::{Column, Identity, Object, Privileges, SourceType, is_temp
 use wakeline_value::Value::Null;
 use wakeline_value::{Category, Type, Typmod};
 
-use super::{Entry, number, view};
+use super::{Entry, KeyedEntry, number, view};
 use crate::dictionary::{Dictionary, PG_CATALOG, Relation};
 use crate::print::Layout;
 
@@ -46,7 +46,7 @@ pub const SCHEMAS: Entry = view!("information_schema.schemata",
     sql_path varchar = Null,
 );
 
-pub const TABLES: Entry = view!("information_schema.tables", |all| tables_and_views(all), |relation| {}
+pub const TABLES: KeyedEntry = view!("information_schema.tables" by table_name, |all| tables_and_views(all), |relation| {}
     table_catalog name = all.database_name(),
     table_schema name = relation.schema(),
     table_name name = relation.name(),
@@ -119,7 +119,7 @@ fn octet_length(column: &Column) -> Option<i64> {
         .then(|| character_length(column).map_or(UNLIMITED, |length| length * CHARACTER_BYTES_MAX))
 }
 
-pub const COLUMNS: Entry = view!("information_schema.columns", |all| columns(all), |(relation, place, column)| {
+pub const COLUMNS: KeyedEntry = view!("information_schema.columns" by table_name, |all| columns(all), |(relation, place, column)| {
     let [precision, radix, scale] = digits(column.ty, column.typmod);
     let foreign = column.foreign.as_deref();
     let base = foreign.map(|foreign| foreign.base().0);

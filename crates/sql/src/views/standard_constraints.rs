@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wakeline_catalog::{Deferral, Table};
 
 use super::standard::{is_accessible, yes_or_no};
-use super::{Entry, number, view};
+use super::{Entry, KeyedEntry, number, view};
 use crate::dictionary::{Constraint, Dictionary, Relation, Rule};
 use crate::print::Layout;
 
@@ -17,7 +17,7 @@ fn of_tables(all: &Dictionary) -> impl Iterator<Item = Constraint> {
     all.constraints().into_iter().filter(is_shown)
 }
 
-pub const TABLE_CONSTRAINTS: Entry = view!("information_schema.table_constraints", |all| of_tables(all), |it| {}
+pub const TABLE_CONSTRAINTS: KeyedEntry = view!("information_schema.table_constraints" by table_name, |all| of_tables(all), |it| {}
     constraint_catalog name = all.database_name(),
     constraint_schema name = it.table.schema.as_str(),
     constraint_name name = it.name.as_str(),
@@ -63,7 +63,7 @@ fn usages(
     })
 }
 
-pub const KEY_COLUMNS: Entry = view!("information_schema.key_column_usage",
+pub const KEY_COLUMNS: KeyedEntry = view!("information_schema.key_column_usage" by table_name,
     |all| usages(
         of_tables(all).filter(|it| matches!(it.rule, Rule::Key(_) | Rule::ForeignKey(_))),
         |it| (it.table.clone(), it.positions()),

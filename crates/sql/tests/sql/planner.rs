@@ -389,7 +389,9 @@ fn an_ordered_scan_that_falls_back_returns_each_row_once_and_in_order() {
         for order in ["due, id", "due DESC, id DESC", "due DESC, id", "due NULLS FIRST, note"] {
             for ending in ["LIMIT 40", "LIMIT 5 OFFSET 30", "LIMIT 40 FOR UPDATE"] {
                 let query = |order: &str| {
-                    format!("SELECT id, note FROM tasks WHERE {condition} ORDER BY {order} {ending}")
+                    format!(
+                        "SELECT id, note FROM tasks WHERE {condition} ORDER BY {order} {ending}"
+                    )
                 };
                 let sorted = client.ask(&query(&order.replace("due", "due + 0")));
                 assert_eq!(client.ask(&query(order)), sorted, "{}", query(order));
@@ -413,8 +415,44 @@ fn a_prepared_statement_falls_back_with_its_current_arguments() {
     let node = Node::start();
     let mut client = node.connect();
     client.run(TASKS);
-    client.run("PREPARE next AS SELECT id FROM tasks WHERE kind = $1 ORDER BY due LIMIT 1 OFFSET 5");
+    client
+        .run("PREPARE next AS SELECT id FROM tasks WHERE kind = $1 ORDER BY due LIMIT 1 OFFSET 5");
     for kind in 1..20 {
         assert_eq!(client.ask(&format!("EXECUTE next({kind})")), kind.to_string());
+    }
+}
+
+#[test]
+fn system_views_are_looked_up_by_the_name_of_a_relation_in_any_schema() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    client.run(
+        "CREATE SCHEMA old; CREATE TEMPORARY TABLE orders (note text UNIQUE);
+         CREATE TABLE old.orders (id serial PRIMARY KEY, customer_id int REFERENCES customers,
+                                  home text DEFAULT 'old'::regnamespace::text, code text UNIQUE CHECK (code <> ''))",
+    );
+    for (view, column) in [
+        ("pg_class", "relname"),
+        ("pg_tables", "tablename"),
+        ("pg_indexes", "tablename"),
+        ("information_schema.tables", "table_name"),
+        ("information_schema.columns", "table_name"),
+        ("information_schema.table_constraints", "table_name"),
+        ("information_schema.key_column_usage", "table_name"),
+    ] {
+        for value in ["'orders'", "'orders'::text", "'orders'::varchar"] {
+            let plan = client.ask(&format!("EXPLAIN SELECT FROM {view} WHERE {column} = {value}"));
+            assert!(plan.contains("View Lookup"), "{view} by {value}: {plan}");
+        }
+        for name in client
+            .ask("SELECT relname FROM pg_class WHERE oid >= 16384 OR relname = 'pg_am'")
+            .split("; ")
+        {
+            let found = client.ask(&format!("SELECT * FROM {view} WHERE {column} = '{name}'"));
+            let filtered =
+                client.ask(&format!("SELECT * FROM {view} WHERE {column} || '' = '{name}'"));
+            assert_eq!(found, filtered, "{name} in {view}");
+        }
     }
 }
