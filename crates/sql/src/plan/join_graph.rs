@@ -95,6 +95,21 @@ impl Input {
     }
 }
 
+impl WrittenJoin {
+    /// A full join is a left or a right one if one of `conditions` would reject the nulls of that side.
+    pub(super) fn narrow_if_full(&mut self, conditions: &[Expr]) {
+        let is_required = |side: Range<usize>| {
+            conditions.iter().any(|it| rejects_nulls(it, &|place| side.contains(&place)))
+        };
+        let [left, right] = self.places(0);
+        self.kind = match self.kind {
+            JoinKind::Full if is_required(left) => JoinKind::Left,
+            JoinKind::Full if is_required(right) => JoinKind::Right,
+            other => other,
+        };
+    }
+}
+
 impl JoinGraph {
     /// Adds one side of a join. A full join stays one input, and so does a join with a volatile condition,
     /// which must be tested once for each of its own pairs of rows.

@@ -37,6 +37,7 @@ impl Planner<'_> {
         self.simplify_joins(&mut join);
         let width = join.widths[0] + join.widths[1];
         let mut graph = JoinGraph::default();
+        join.narrow_if_full(&conditions);
         if join.kind == JoinKind::Full {
             let wanted = wanted.into_iter().chain(columns_of(&conditions)).collect();
             let plan = self.full_join(join, wanted)?.filtered(all_of(conditions));

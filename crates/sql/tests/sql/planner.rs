@@ -35,6 +35,8 @@ fn selective_queries_read_few_rows_in_memory_and_on_disk() {
         for statement in [
             "SELECT o.id FROM orders o JOIN customers c ON c.id = o.customer_id WHERE c.email = 'c7'",
             "SELECT o.id FROM orders o LEFT JOIN customers c ON c.id = o.customer_id WHERE c.email = 'c7'",
+            "SELECT o.id FROM orders o FULL JOIN customers c ON c.id = o.customer_id WHERE c.email = 'c7'",
+            "SELECT c.email FROM orders o FULL JOIN customers c ON c.id = o.customer_id WHERE o.id = 7",
             "SELECT * FROM orders o LEFT JOIN customers c ON c.id = customer_id ORDER BY o.id DESC LIMIT 9",
             "SELECT * FROM customers c JOIN orders o ON c.id = customer_id ORDER BY o.id LIMIT 9",
             "SELECT id FROM orders WHERE customer_id IN (SELECT id FROM customers WHERE id < 5)",
