@@ -94,7 +94,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    wakeline_types::memory::reuse_large_buffers();
     let outcome = match Arguments::parse().command {
         Command::Init(arguments) => server::init(arguments),
         Command::Start(arguments) => server::start(arguments),

@@ -7,6 +7,7 @@
 //! Lock order: no other lock is taken while either of a [`Peer`]'s two locks is held.
 
 mod access;
+mod buffer_pool;
 mod call;
 mod changes;
 mod cluster;

@@ -26,6 +26,7 @@ use wakeline_walsender::{
 
 use crate::Services;
 use crate::access::Access;
+use crate::buffer_pool::BufferPool;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
 use crate::cluster::read_address;
 
@@ -92,7 +93,8 @@ impl Replication for Services {
                     Inbox::new(&runtime, requests, connection.backend(), read_request, || {
                         Inbound::Done
                     });
-                let mut transport = LogTransport { inbox, outbox, engine, knows_rosters };
+                let buffers = BufferPool::default();
+                let mut transport = LogTransport { inbox, outbox, buffers, engine, knows_rosters };
                 conclude(stream.run(&mut transport)?)
             });
         responses.map(Response::new)
@@ -305,6 +307,7 @@ fn read_request(request: LogRequest) -> Result<Inbound> {
 struct LogTransport<'a> {
     inbox: Inbox,
     outbox: &'a mut Outbox<LogResponse>,
+    buffers: BufferPool,
     engine: &'a Engine,
     knows_rosters: bool,
 }
@@ -345,10 +348,11 @@ impl DataTransport for LogTransport<'_> {
         if !self.knows_rosters {
             require_no_roster(self.engine)?;
         }
+        let data = self.buffers.copy_of(bytes);
         self.push(Message::Log(proto::LogBytes {
             start: start.0,
             end: end.0,
-            data: Bytes::copy_from_slice(bytes),
+            data,
             sent_at: Timestamp::now().0,
         }))
     }

@@ -54,19 +54,6 @@ pub fn require_room(bytes: usize) -> Result<()> {
     if bytes < SMALL_BYTES { Ok(()) } else { reserve(bytes) }
 }
 
-/// Lets the allocator reuse large buffers. By default glibc returns a freed buffer of a few hundred
-/// kilobytes to the kernel at once, so a stream of large messages has every page faulted in anew.
-#[allow(unsafe_code)]
-pub fn reuse_large_buffers() {
-    #[cfg(target_env = "gnu")]
-    for (parameter, bytes) in
-        [(libc::M_MMAP_THRESHOLD, 8 << 20), (libc::M_TRIM_THRESHOLD, 16 << 20)]
-    {
-        // SAFETY: the call takes no pointer, and only sets a number that the allocator reads.
-        unsafe { libc::mallopt(parameter, bytes) };
-    }
-}
-
 /// Returns freed memory to the kernel. glibc gives threads heaps of their own, and each heap keeps the
 /// most that it has ever held. Layers are built by whichever threads commit, so without this the
 /// process would grow until every heap had once held most of them.
