@@ -135,7 +135,9 @@ impl Select {
     /// By how many keys of `ORDER BY` the last window leaves the rows sorted.
     pub(super) fn sorted_by_windows(&self) -> usize {
         let keys = self.windows.last().map(WindowCall::sort_keys).unwrap_or_default();
-        keys.iter().zip(&self.order).take_while(|(given, wanted)| given == wanted).count()
+        // A volatile key is computed again for `ORDER BY`, and then has other values.
+        let keys = keys.iter().take_while(|key| is_repeatable(&key.by));
+        keys.zip(&self.order).take_while(|(given, wanted)| given == wanted).count()
     }
 
     /// The demand of an enclosing query, if this one adds nothing to it.
