@@ -69,15 +69,22 @@ pub fn start(
             command::start(context, statement)
         })?,
     };
-    let expected = columns.unwrap_or(&[]);
-    let found = outcome.columns.as_deref().unwrap_or(&[]);
+    require_same_types(columns, outcome.columns.as_deref())?;
+    Ok(outcome)
+}
+
+pub fn require_same_types(
+    expected: Option<&[ResultColumn]>,
+    found: Option<&[ResultColumn]>,
+) -> Result<()> {
+    let (expected, found) = (expected.unwrap_or(&[]), found.unwrap_or(&[]));
     if !expected.iter().map(|column| column.ty).eq(found.iter().map(|column| column.ty)) {
         let message = "cached plan must not change result type";
         return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message)
             .routine("RevalidateCachedQuery")
             .hint("A table has changed. Prepare the statement again."));
     }
-    Ok(outcome)
+    Ok(())
 }
 
 #[derive(Default)]

@@ -31,10 +31,10 @@ impl Bound {
         Ok(Some(Bound::Change(change?.into())))
     }
 
-    pub fn into_columns(self) -> Option<Vec<ResultColumn>> {
+    pub fn columns(&self) -> Option<&[ResultColumn]> {
         match self {
-            Bound::Query(query) => Some(query.columns),
-            Bound::Change(change) => change.returning.map(|(columns, _)| columns),
+            Bound::Query(query) => Some(&query.columns),
+            Bound::Change(change) => change.returning.as_ref().map(|(columns, _)| &columns[..]),
         }
     }
 

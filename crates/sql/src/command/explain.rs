@@ -14,6 +14,7 @@ use crate::context::Context;
 use crate::execute::Row;
 use crate::output::ResultColumn;
 use crate::plan::{Explanation, Plan, Query};
+use crate::prepared::require_same_types;
 
 pub fn explain(
     context: &mut Context,
@@ -60,5 +61,9 @@ fn bind(context: &mut Context, statement: &Statement) -> Result<Option<Bound>> {
     let (statement, values) = with_arguments(context, name, &prepared, arguments)?;
     let bound =
         context.with_parameters(Parameters::Given(values), |context| Bound::of(context, statement));
-    bound.map_err(Error::without_position)
+    let bound = bound.map_err(Error::without_position)?;
+    if let Some(bound) = &bound {
+        require_same_types(prepared.columns.as_deref(), bound.columns())?;
+    }
+    Ok(bound)
 }

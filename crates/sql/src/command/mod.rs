@@ -133,7 +133,7 @@ pub fn describe(context: &mut Context, statement: &Statement) -> Result<Option<V
             with_snapshot(context, |context| bind::query(context, query)).map(|_| None)?
         }
         Statement::Session(statement) => session::describe(context, statement)?,
-        _ => Bound::of(context, statement)?.and_then(Bound::into_columns),
+        _ => Bound::of(context, statement)?.and_then(|bound| bound.columns().map(<[_]>::to_vec)),
     })
 }
 
