@@ -5,10 +5,7 @@ use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
 
-/// The allocator reuses smaller buffers by itself.
-const LARGE_BYTES: usize = 64 << 10;
-
-/// Holds as many buffers as have been in use at once, until a small message shows that the backlog is gone.
+/// Holds as many buffers as have been in use at once, until it is cleared.
 #[derive(Default)]
 pub(crate) struct BufferPool {
     /// The messages that have been handed out, oldest first. They are dropped in that order too.
@@ -17,15 +14,15 @@ pub(crate) struct BufferPool {
 
 impl BufferPool {
     pub fn copy_of(&mut self, bytes: &[u8]) -> Bytes {
-        if bytes.len() < LARGE_BYTES {
-            self.lent.clear();
-            return Bytes::copy_from_slice(bytes);
-        }
         let unused = self.lent.pop_front_if(|oldest| oldest.is_unique());
         let mut buffer = unused.map(BytesMut::from).unwrap_or_default();
         buffer.clear();
         buffer.extend_from_slice(bytes);
         self.lent.push_back_mut(buffer.freeze()).clone()
+    }
+
+    pub fn clear(&mut self) {
+        self.lent.clear();
     }
 }
 
@@ -36,20 +33,12 @@ mod tests {
     #[test]
     fn a_buffer_is_reused_only_once_its_message_has_been_dropped() {
         let mut pool = BufferPool::default();
-        let first = pool.copy_of(&[1; LARGE_BYTES]);
-        let second = pool.copy_of(&[2; LARGE_BYTES]);
-        assert_eq!(first, [1; LARGE_BYTES][..]);
+        let first = pool.copy_of(&[1; 100]);
+        let second = pool.copy_of(&[2; 100]);
+        assert_eq!(first, [1; 100][..]);
         let address = first.as_ptr();
         drop(first);
-        let third = pool.copy_of(&[3; LARGE_BYTES]);
+        let third = pool.copy_of(&[3; 100]);
         assert_eq!((third.as_ptr(), second[0], third[0]), (address, 2, 3));
-    }
-
-    #[test]
-    fn a_small_message_frees_the_buffers() {
-        let mut pool = BufferPool::default();
-        let large = pool.copy_of(&[1; LARGE_BYTES]);
-        assert_eq!(pool.copy_of(b"small"), b"small"[..]);
-        assert!(large.is_unique());
     }
 }

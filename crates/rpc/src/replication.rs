@@ -349,6 +349,10 @@ impl DataTransport for LogTransport<'_> {
             require_no_roster(self.engine)?;
         }
         let data = self.buffers.copy_of(bytes);
+        if start + bytes.len() as u64 >= end {
+            // The standby has caught up, and its stream may now be idle for long.
+            self.buffers.clear();
+        }
         self.push(Message::Log(proto::LogBytes {
             start: start.0,
             end: end.0,
