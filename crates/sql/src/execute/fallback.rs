@@ -1,7 +1,8 @@
 //! An ordered scan that turns to its [`Fallback`] when no limit has stopped it in time.
 
 use wakeline_expr::Expr;
-use wakeline_types::Result;
+use wakeline_types::{Error, Result};
+use wakeline_value::Value;
 
 use super::condition::Condition;
 use super::sort::{WithoutKeys, keys_in_place};
@@ -9,6 +10,9 @@ use super::spill::{Sorter, compare_rows};
 use super::{Operator, Row, Rows, TableScan, agree};
 use crate::context::Context;
 use crate::plan::{Fallback, Scan};
+
+/// Rows that are wider than this cost about as much to read in any order.
+const ROW_BYTES_MAX: usize = 1 << 10;
 
 pub fn start_scan(context: &mut Context, mut scan: Scan) -> Result<Rows> {
     let fallback = scan.fallback.take();
@@ -50,11 +54,22 @@ impl Operator for FallingBack {
                 self.input = rest;
                 self.input.next(context, row)
             }
-            // The limit may stop the first scan before the row that failed.
-            Err(error) if !error.code.is_caused_by_a_row() => Err(error),
+            Err(error) if !may_be_avoided(&error) => Err(error),
             Ok(None) | Err(_) => Ok(true),
         }
     }
+}
+
+/// Whether the first scan may be spared `error`, because it sorts nothing, and its limit may stop it before the
+/// row that failed. The classes are those of unsupported values, lack of room, and exceeded limits.
+fn may_be_avoided(error: &Error) -> bool {
+    error.code.is_caused_by_a_row() || matches!(&error.code.as_str()[..2], "0A" | "53" | "54")
+}
+
+fn has_wide_rows(context: &Context, scan: &Scan) -> Result<bool> {
+    let samples = context.transaction()?.sample_rows(&scan.table)?;
+    let bytes_of = |row: &Row| row.iter().map(Value::memory_bytes).sum::<usize>();
+    Ok(samples.iter().any(|row| bytes_of(row) > ROW_BYTES_MAX))
 }
 
 /// The rows that pass the filter and sort at or after `first_keys`. Returns `None` if finding them costs
@@ -65,6 +80,9 @@ fn sorted_from(
     first_keys: &Row,
 ) -> Result<Option<Rows>> {
     let Fallback { scan, condition, order, read_rows_max, sorted_rows_max, .. } = fallback;
+    if has_wide_rows(context, &scan)? {
+        return Ok(None);
+    }
     let (exprs, keys) = keys_in_place(order.into_iter());
     let mut condition = Condition::new(context, condition)?;
     let mut scan = TableScan::open(context, scan)?;

@@ -148,7 +148,7 @@ fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
 }
 
 fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
-    let ViewScan { view, key, all_rows } = scan;
+    let ViewScan { view, key, is_correlated, kept_rows } = scan;
     let value = key.map(|key| key.eval(&[], context)).transpose()?;
     let key = match &value {
         Some(Value::Null) => return Ok(Rc::default()),
@@ -157,12 +157,12 @@ fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
         Some(Value::Text(name)) => Some(RelationKey::Name(name)),
         _ => None,
     };
-    match all_rows.get() {
-        _ if key.is_some() => Ok(view.rows(context, key)?.into()),
+    match kept_rows.get() {
+        _ if is_correlated && key.is_some() => Ok(view.rows(context, key)?.into()),
         Some(rows) => Ok(rows.clone()),
         None => {
-            let rows = view.rows(context, None)?;
-            Ok(all_rows.get_or_init(|| rows.into()).clone())
+            let rows = view.rows(context, key)?;
+            Ok(kept_rows.get_or_init(|| rows.into()).clone())
         }
     }
 }

@@ -3,9 +3,9 @@
 //! That hope fails if hardly any row passes the filter, which the planner cannot know. So once the scan has cost
 //! as much as reading the table in the cheapest way would, it does that, and sorts the rows that pass.
 
-use wakeline_expr::Expr;
+use wakeline_expr::{Expr, ExprKind};
+use wakeline_value::Type;
 
-use super::conditions::has_subquery;
 use super::{Access, Demand, NextKey, Scan, SortKey, all_of, columns_of};
 
 /// Sorting a row costs about this much. See [`cost`](super::cost) for the unit.
@@ -36,7 +36,7 @@ impl Scan {
         demand: &Demand,
     ) {
         let order = &demand.order[..self.order.presorted];
-        let is_plain = |it: &Expr| !it.is_volatile() && !has_subquery(it, |_| true);
+        let is_plain = |it: &Expr| !it.is_volatile() && !it.any(&mut may_be_costly);
         let runs_subquery = |access: &Access| matches!(access.next_key, NextKey::Among(..));
         let is_of_use = !order.is_empty()
             && self.estimate.cost > 2.0 * cheapest.estimate.cost
@@ -67,5 +67,22 @@ impl Scan {
         let in_entries = columns_of(&self.sorted_by(self.access.index));
         let mut wanted = self.wanted.iter().enumerate().filter(|(_, is_wanted)| **is_wanted);
         self.access.index.is_some() && wanted.all(|(place, _)| in_entries.contains(&place))
+    }
+}
+
+/// Whether this step of a filter can cost far more than reading a row. The fallback tests every row, so it
+/// could then be much slower than the rest of the first scan.
+fn may_be_costly(step: &ExprKind) -> bool {
+    let may_be_long = |value: &Expr| value.ty.length() < 0 && !value.is_invariant();
+    match step {
+        ExprKind::Subquery(..) => true,
+        ExprKind::External(_, _, arguments) => !arguments.iter().all(Expr::is_invariant),
+        ExprKind::Call(_, arguments) => arguments.iter().any(may_be_long),
+        ExprKind::Quantified(pair, quantifier) => {
+            may_be_long(&pair[1]) || may_be_long(&pair[0]) && !quantifier.tests_membership()
+        }
+        // A `varchar` is compared as text, which takes no work.
+        ExprKind::Cast(value, to) => may_be_long(value) && *to != Type::Text,
+        _ => false,
     }
 }

@@ -174,8 +174,10 @@ pub struct ViewScan {
     pub view: &'static SystemView,
     /// The value of one of the view's key columns, if only the rows that have it are wanted.
     pub key: Option<Expr>,
-    /// The rows are computed once, however often a subquery or a join reads them.
-    pub all_rows: Rc<OnceCell<Rc<[Row]>>>,
+    /// Whether `key` reads an outer row, and so changes from one run to the next.
+    pub is_correlated: bool,
+    /// Unless they are correlated, the rows are computed once, however often a subquery or a join reads them.
+    pub kept_rows: Rc<OnceCell<Rc<[Row]>>>,
 }
 
 #[derive(Clone)]

@@ -387,7 +387,7 @@ fn an_ordered_scan_that_falls_back_returns_each_row_once_and_in_order() {
     let mut client = node.connect();
     client.run(TASKS);
     // The last condition passes too many rows to sort, and all of them late.
-    for condition in ["kind = 7", "kind % 97 = 0", "note LIKE '%77'", "id + 0 < 3000"] {
+    for condition in ["kind = 7", "kind % 97 = 0", "note BETWEEN '77' AND '78'", "id + 0 < 3000"] {
         for order in ["due, id", "due DESC, id DESC", "due DESC, id", "due NULLS FIRST, note"] {
             for ending in ["LIMIT 40", "LIMIT 5 OFFSET 30", "LIMIT 40 FOR UPDATE"] {
                 let query = |order: &str| {
@@ -407,9 +407,28 @@ fn a_fallback_raises_no_error_for_a_row_that_the_limit_leaves_unread() {
     let node = Node::start();
     let mut client = node.connect();
     client.run(TASKS);
-    client.run("UPDATE tasks SET note = 'not a number' WHERE id = 1");
-    let query = "SELECT id FROM tasks WHERE note::int = 2000 ORDER BY due LIMIT 1";
-    assert_eq!(client.ask(query), "2000");
+    for failing in ["1 / (id - 1) = 0", "repeat('x', (id = 1)::int * 2000000000) = ''"] {
+        let query =
+            format!("SELECT id FROM tasks WHERE {failing} AND id + 0 = 2000 ORDER BY due LIMIT 1");
+        assert_eq!(client.ask(&query), "2000");
+    }
+}
+
+#[test]
+fn an_ordered_scan_does_not_fall_back_for_a_costly_filter_or_for_wide_rows() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(TASKS);
+    assert_eq!(
+        rows_read(&mut client, "SELECT * FROM tasks WHERE note ILIKE '%x%' ORDER BY due LIMIT 9"),
+        6000
+    );
+    client.run("DROP TABLE tasks");
+    client.run(&TASKS.replace("g::text", "repeat('x', 2000)"));
+    assert_eq!(
+        rows_read(&mut client, "SELECT * FROM tasks WHERE kind = -1 ORDER BY due LIMIT 9"),
+        6000
+    );
 }
 
 #[test]
@@ -457,4 +476,16 @@ fn system_views_are_looked_up_by_the_name_of_a_relation_in_any_schema() {
             assert_eq!(found, filtered, "{name} in {view}");
         }
     }
+}
+
+#[test]
+fn lookups_in_a_system_view_with_fixed_and_changing_keys_get_their_own_rows() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    let query =
+        "SELECT (SELECT count(*) FROM pg_class WHERE relname = 'orders' AND relkind = c.relkind),
+                        (SELECT relname FROM pg_class WHERE oid = c.oid)
+                 FROM pg_class c WHERE relname IN ('customers', 'placed') ORDER BY 2";
+    assert_eq!(client.ask(query), "1 | customers; 0 | placed");
 }
