@@ -348,11 +348,13 @@ impl DataTransport for LogTransport<'_> {
         if !self.knows_rosters {
             require_no_roster(self.engine)?;
         }
-        let data = self.buffers.copy_of(bytes);
-        if start + bytes.len() as u64 >= end {
+        let data = if start + (bytes.len() as u64) < end {
+            self.buffers.copy_of(bytes)
+        } else {
             // The standby has caught up, and its stream may now be idle for long.
             self.buffers.clear();
-        }
+            Bytes::copy_from_slice(bytes)
+        };
         self.push(Message::Log(proto::LogBytes {
             start: start.0,
             end: end.0,

@@ -209,7 +209,7 @@ impl<'a> PhysicalStream<'a> {
     fn pause_if_due(&mut self) {
         let unsent = self.engine().wal().written().max(self.sent).bytes_since(self.sent);
         if let Some(pause) = self.pacing.take_pause(unsent).filter(|_| self.is_only_a_voter()) {
-            // A wait on the latch would end at the next commit.
+            // This sleeps without the latch, which every commit sets and which would cut the pause short.
             let event = WaitEvent::new("Activity", "WalSenderMain");
             self.connection.backend().showing(event, || world::sleep(pause));
         }

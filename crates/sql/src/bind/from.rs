@@ -112,8 +112,7 @@ fn relation(
         }
         Relation::System(view) => {
             let scope = Scope::new(Some(view.name), view.columns.iter().copied());
-            let scan =
-                ViewScan { view, key: None, is_correlated: false, kept_rows: Default::default() };
+            let scan = ViewScan { view, key: None, kept_rows: Default::default() };
             Ok((Plan::View(scan.into()), scope.identified(view.id, view.schema)))
         }
     }

@@ -135,7 +135,7 @@ impl<'a> Dictionary<'a> {
     }
 
     pub fn schemas(&self) -> Vec<(Oid, String)> {
-        // A row that is looked up can name any schema.
+        // `only` does not apply here, since a row that was looked up can still refer to any schema.
         let objects = self.transaction.catalog(|catalog| catalog.objects()).into_iter();
         let created = objects.filter(|it| matches!(it, Object::Schema(_)) && self.sees(it));
         let fixed = self.fixed_schemas().map(|(id, name)| (id, name.to_owned()));

@@ -25,7 +25,7 @@ pub fn start_scan(context: &mut Context, mut scan: Scan) -> Result<Rows> {
 
 struct FallingBack {
     input: Rows,
-    /// This is taken when it is tried.
+    /// This is `None` once the fallback has been tried.
     fallback: Option<Box<Fallback>>,
     rows: u64,
     /// The sort keys of the last row that was returned, once the fallback is due.
@@ -41,7 +41,8 @@ impl Operator for FallingBack {
         let Some(due) = self.fallback.as_ref().filter(|it| self.rows > it.after_rows) else {
             return Ok(true);
         };
-        // The change comes where the keys change, so that they tell which rows have been returned.
+        // The fallback waits for a row with new sort keys. Exactly the rows that sort before those keys
+        // have then been returned.
         let keys = due.order.iter().map(|key| key.by.eval(row, context));
         let keys: Row = keys.collect::<Result<_>>()?;
         let begins_run = self.last_keys.as_ref().is_some_and(|last| !agree(last, &keys));
@@ -60,8 +61,9 @@ impl Operator for FallingBack {
     }
 }
 
-/// Whether the first scan may be spared `error`, because it sorts nothing, and its limit may stop it before the
-/// row that failed. The classes are those of unsupported values, lack of room, and exceeded limits.
+/// Whether the first scan could finish without `error`, which the fallback met. Its limit may stop it before the
+/// row that failed, and it needs no room for a sort. The classes here are "not supported", "insufficient
+/// resources" and "limit exceeded".
 fn may_be_avoided(error: &Error) -> bool {
     error.code.is_caused_by_a_row() || matches!(&error.code.as_str()[..2], "0A" | "53" | "54")
 }

@@ -42,7 +42,7 @@ pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
 use crate::dictionary::RelationKey;
-use crate::plan::{Plan, ViewScan};
+use crate::plan::{Plan, ViewScan, reads_outer_row};
 use crate::stack::check_stack;
 use crate::views::sequence_row;
 
@@ -148,7 +148,8 @@ fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
 }
 
 fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
-    let ViewScan { view, key, is_correlated, kept_rows } = scan;
+    let ViewScan { view, key, kept_rows } = scan;
+    let is_correlated = key.as_ref().is_some_and(reads_outer_row);
     let value = key.map(|key| key.eval(&[], context)).transpose()?;
     let key = match &value {
         Some(Value::Null) => return Ok(Rc::default()),

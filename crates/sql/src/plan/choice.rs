@@ -68,7 +68,8 @@ impl Planner<'_> {
         let narrowest =
             candidates.iter().min_by(|a, b| a.estimate.rows.total_cmp(&b.estimate.rows));
         let passing_rows = narrowest.map_or(0.0, |it| it.passing_rows);
-        let cheapest = (candidates.iter().filter(|_| demand.first_rows.is_some()))
+        let may_fall_back = demand.first_rows.is_some() && !demand.order.is_empty();
+        let cheapest = (candidates.iter().filter(|_| may_fall_back))
             .min_by(|a, b| a.estimate.cost.total_cmp(&b.estimate.cost))
             .cloned();
         let mut best: Option<(f64, ScanOrder, Candidate)> = None;

@@ -37,7 +37,9 @@ use wakeline_catalog::{Sequence, Table};
 use wakeline_expr::{Aggregate, Expr, Function};
 
 pub use self::access::{Access, IndexShape, KeyBound, NextKey, Prefix, Scan};
-pub use self::conditions::{all_of, columns_of, conjuncts, is_repeatable, move_columns};
+pub use self::conditions::{
+    all_of, columns_of, conjuncts, is_repeatable, move_columns, reads_outer_row,
+};
 pub use self::cost::{Demand, Estimate};
 pub use self::explain::Explanation;
 pub use self::fallback::Fallback;
@@ -174,9 +176,7 @@ pub struct ViewScan {
     pub view: &'static SystemView,
     /// The value of one of the view's key columns, if only the rows that have it are wanted.
     pub key: Option<Expr>,
-    /// Whether `key` reads an outer row, and so changes from one run to the next.
-    pub is_correlated: bool,
-    /// Unless they are correlated, the rows are computed once, however often a subquery or a join reads them.
+    /// The rows are computed once, however often a subquery or a join reads them, unless `key` reads an outer row.
     pub kept_rows: Rc<OnceCell<Rc<[Row]>>>,
 }
 

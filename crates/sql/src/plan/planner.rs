@@ -116,10 +116,9 @@ impl<'a> Planner<'a> {
             let key_for =
                 |column: Expr| request.conditions.iter().find_map(|it| view_key(it, &column));
             scan.key = scan.view.key_columns().find_map(key_for);
-            if let Some(key) = &scan.key {
-                // The other plans for this scan have other keys, and so other rows.
+            if scan.key.is_some() {
+                // The other plans for this scan have other keys, and so must not share its rows.
                 scan.kept_rows = Rc::default();
-                scan.is_correlated = reads_outer_row(key);
             }
         }
         let presorted = self.combination(&mut plan, &mut request)?;

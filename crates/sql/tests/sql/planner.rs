@@ -485,7 +485,7 @@ fn lookups_in_a_system_view_with_fixed_and_changing_keys_get_their_own_rows() {
     client.run(SHOP);
     let query =
         "SELECT (SELECT count(*) FROM pg_class WHERE relname = 'orders' AND relkind = c.relkind),
-                        (SELECT relname FROM pg_class WHERE oid = c.oid)
-                 FROM pg_class c WHERE relname IN ('customers', 'placed') ORDER BY 2";
+                (SELECT relname FROM pg_class WHERE oid = c.oid)
+         FROM pg_class c WHERE relname IN ('customers', 'placed') ORDER BY 2";
     assert_eq!(client.ask(query), "1 | customers; 0 | placed");
 }
