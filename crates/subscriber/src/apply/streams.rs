@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use wakeline_catalog::Streaming;
 use wakeline_engine::Transaction;
 use wakeline_pgclient::malformed;
+use wakeline_types::temporary::Purpose;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use super::{Apply, ApplyState};
@@ -48,6 +49,8 @@ impl Apply<'_> {
             self.applier.begin(Scope::Speculative, xid, None);
             self.speculative = Some(Speculative { xid, transaction, before });
         }
+        // The worker can outlive a change of `slot_disk_reserve`.
+        self.spool_space = self.job.engine().temporary_space(Purpose::Ordinary);
         Ok(ApplyState::Stream(xid, Spool::new(&self.spool_space)?))
     }
 
