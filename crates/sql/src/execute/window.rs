@@ -13,7 +13,7 @@ use super::stream::{Blocking, Ordinality};
 use super::{Operator, Row, Rows, agree};
 use crate::ast::{Frame, FrameBound, FrameUnit};
 use crate::context::Context;
-use crate::plan::{SortKey, WindowCall, WindowFunction};
+use crate::plan::{SortKey, WindowCall, WindowFunction, is_repeatable};
 
 /// Returns the input rows with the calls' results prepended, sorted by the last call's window.
 pub fn over(input: Rows, calls: Vec<WindowCall>, mut presorted: usize) -> Rows {
@@ -33,8 +33,8 @@ pub fn over(input: Rows, calls: Vec<WindowCall>, mut presorted: usize) -> Rows {
 
 /// Computes the calls that share one window.
 ///
-/// A member of a partition holds its sort keys; then for each call, whether its filter holds and its
-/// arguments; and then the row that came in.
+/// A member of a partition holds its sort keys, and then the row that came in. A call's arguments are computed
+/// only for the members that it reads, since they may fail or have side effects.
 struct Window {
     members: Runs,
     key_count: usize,
@@ -55,20 +55,39 @@ struct Window {
 struct Call {
     function: WindowFunction,
     frame: Frame<usize>,
-    /// The positions of the arguments in a member. The outcome of the filter comes just before them.
-    arguments: Range<usize>,
+    arguments: Vec<Expr>,
+    filter: Option<Expr>,
+    /// Whether a row that leaves the frame gives the aggregate the same arguments as when it entered.
+    is_repeatable: bool,
     /// The aggregate's state, and the rows that it covers. For the next frame, it is only given the
     /// rows that have entered or left, if it can be.
     running: Option<(MovingAccumulator, Range<usize>)>,
     /// Rows that have the same frame share its result.
     last_result: Option<(Value, Range<usize>)>,
+    /// The argument of `ntile`, which is computed once for each partition.
+    tiles: Option<usize>,
+}
+
+impl Call {
+    fn new(context: &mut Context, call: WindowCall) -> Result<Call> {
+        let WindowCall { function, arguments, filter, frame, .. } = call;
+        Ok(Call {
+            function,
+            frame: frame.try_map(|offset| frame_offset(context, offset))?,
+            is_repeatable: arguments.iter().chain(&filter).all(is_repeatable),
+            arguments,
+            filter,
+            running: None,
+            last_result: None,
+            tiles: None,
+        })
+    }
 }
 
 /// Makes each row of the input a member.
 struct Members {
     input: Rows,
     keys: Vec<Expr>,
-    calls: Vec<WindowCall>,
     earlier_results: usize,
     row: Row,
 }
@@ -82,13 +101,6 @@ impl Operator for Members {
         Expr::eval_all(&self.keys, source, context, member)?;
         if self.earlier_results > 0 {
             member.extend(source.last().cloned());
-        }
-        for call in &self.calls {
-            let counts = call.filter.as_ref().map_or(Ok(true), |it| it.holds(source, context))?;
-            member.push(counts.into());
-            for argument in &call.arguments {
-                member.push(if counts { argument.eval(source, context)? } else { Value::Null });
-            }
         }
         member.append(&mut self.row);
         Ok(true)
@@ -108,24 +120,12 @@ impl Window {
         let key_count = keys.len();
         // The sort is stable, so only a window that follows another needs the row's number.
         keys.extend((earlier_results > 0).then(|| SortKey::ascending(key_count)));
-        let mut calls = Vec::new();
-        let mut row_start = keys.len();
-        for call in &written {
-            let frame = call.frame.try_map(|offset| frame_offset(context, offset))?;
-            let arguments = row_start + 1..row_start + 1 + call.arguments.len();
-            row_start = arguments.end;
-            calls.push(Call {
-                function: call.function,
-                frame,
-                arguments,
-                running: None,
-                last_result: None,
-            });
-        }
+        let row_start = keys.len();
         let rows_ahead =
             written.iter().try_fold(0, |most, call| Some(call.rows_ahead()?.max(most)));
-        let members =
-            Members { input, keys: exprs, calls: written, earlier_results, row: Row::new() };
+        let calls = written.into_iter().map(|call| Call::new(context, call));
+        let calls = calls.collect::<Result<_>>()?;
+        let members = Members { input, keys: exprs, earlier_results, row: Row::new() };
         let sorted = sort(context, Box::new(members), keys, presorted, usize::MAX);
         Ok(Window {
             members: Runs::new(sorted, partition_keys),
@@ -136,6 +136,8 @@ impl Window {
             partition: Partition {
                 members: RowBuffer::new(context),
                 groups: RowBuffer::new(context),
+                source_start: row_start + earlier_results,
+                arguments: Row::new(),
             },
             rows_ahead,
             last_read: Some(Row::new()),
@@ -146,7 +148,7 @@ impl Window {
 
     /// Reads as much of the partition as the results for the next member depend on.
     fn read_ahead(&mut self, context: &mut Context) -> Result<()> {
-        let Partition { members, groups } = &mut self.partition;
+        let Partition { members, groups, .. } = &mut self.partition;
         let mut member = Row::new();
         while let Some(previous) = &mut self.last_read {
             // The next member may begin the next peer group, whose end must then be known.
@@ -217,6 +219,10 @@ struct Partition {
     members: RowBuffer,
     /// The index at which each peer group starts. Once all have been read, the end of the last follows.
     groups: RowBuffer,
+    /// Where the values that the calls' arguments read begin in a member.
+    source_start: usize,
+    /// Room for the arguments of an aggregate.
+    arguments: Row,
 }
 
 impl Partition {
@@ -226,7 +232,7 @@ impl Partition {
 
     fn result(
         &mut self,
-        context: &Context,
+        context: &mut Context,
         call: &mut Call,
         index: usize,
         group: usize,
@@ -244,25 +250,27 @@ impl Partition {
                 (self.group_start(group + 1)? as f64 / count as f64).into()
             }
             WindowFunction::Ntile => {
-                let tiles =
-                    positive(self.argument(call, 0, 0)?, SqlState::INVALID_ARGUMENT_FOR_NTILE)?;
-                tiles.map_or(Value::Null, |tiles| ordinal(tile(index, count, tiles)))
+                if index == 0 {
+                    let tiles = self.argument(context, call, 0, 0)?;
+                    call.tiles = positive(tiles, SqlState::INVALID_ARGUMENT_FOR_NTILE)?;
+                }
+                call.tiles.map_or(Value::Null, |tiles| ordinal(tile(index, count, tiles)))
             }
-            WindowFunction::Lag => self.neighbour(call, index, -1)?,
-            WindowFunction::Lead => self.neighbour(call, index, 1)?,
+            WindowFunction::Lag => self.neighbour(context, call, index, -1)?,
+            WindowFunction::Lead => self.neighbour(context, call, index, 1)?,
             WindowFunction::FirstValue => {
                 let first = self.frame_of(call, index, group)?.next();
-                self.value_at(call, first)?
+                self.value_at(context, call, first)?
             }
             WindowFunction::LastValue => {
                 let last = self.frame_of(call, index, group)?.next_back();
-                self.value_at(call, last)?
+                self.value_at(context, call, last)?
             }
             WindowFunction::NthValue => {
                 let mut frame = self.frame_of(call, index, group)?;
-                let n = self.argument(call, index, 1)?;
+                let n = self.argument(context, call, index, 1)?;
                 let n = positive(n, SqlState::INVALID_ARGUMENT_FOR_NTH_VALUE)?;
-                self.value_at(call, n.and_then(|n| frame.nth(n - 1)))?
+                self.value_at(context, call, n.and_then(|n| frame.nth(n - 1)))?
             }
             WindowFunction::Aggregate(function) => {
                 let frame = self.frame_of(call, index, group)?;
@@ -271,24 +279,43 @@ impl Partition {
         })
     }
 
-    fn argument(&mut self, call: &Call, index: usize, place: usize) -> Result<Option<&Value>> {
-        Ok(self.members.get(index)?[call.arguments.clone()].get(place))
+    /// Computes one argument of `call` for the member at `index`. Returns `None` if the call does not have it.
+    fn argument(
+        &mut self,
+        context: &mut Context,
+        call: &Call,
+        index: usize,
+        place: usize,
+    ) -> Result<Option<Value>> {
+        let source = &self.members.get(index)?[self.source_start..];
+        call.arguments.get(place).map(|argument| argument.eval(source, context)).transpose()
     }
 
-    fn value_at(&mut self, call: &Call, index: Option<usize>) -> Result<Value> {
+    fn value_at(
+        &mut self,
+        context: &mut Context,
+        call: &Call,
+        index: Option<usize>,
+    ) -> Result<Value> {
         let Some(index) = index else { return Ok(Value::Null) };
-        Ok(self.argument(call, index, 0)?.cloned().unwrap_or_default())
+        Ok(self.argument(context, call, index, 0)?.unwrap_or_default())
     }
 
-    fn neighbour(&mut self, call: &Call, index: usize, direction: i64) -> Result<Value> {
-        let distance = match self.argument(call, index, 1)? {
+    fn neighbour(
+        &mut self,
+        context: &mut Context,
+        call: &Call,
+        index: usize,
+        direction: i64,
+    ) -> Result<Value> {
+        let distance = match self.argument(context, call, index, 1)? {
             None => 1,
             Some(Value::Null) => return Ok(Value::Null),
             Some(distance) => distance.as_int()?,
         };
         match usize::try_from(index as i64 + direction * distance) {
-            Ok(other) if other < self.members.len() => self.value_at(call, Some(other)),
-            _ => Ok(self.argument(call, index, 2)?.cloned().unwrap_or_default()),
+            Ok(other) if other < self.members.len() => self.value_at(context, call, Some(other)),
+            _ => Ok(self.argument(context, call, index, 2)?.unwrap_or_default()),
         }
     }
 
@@ -313,7 +340,7 @@ impl Partition {
 
     fn aggregate(
         &mut self,
-        context: &Context,
+        context: &mut Context,
         call: &mut Call,
         function: &'static Function<Aggregate>,
         frame: Range<usize>,
@@ -321,12 +348,16 @@ impl Partition {
         if let Some((result, _)) = call.last_result.as_ref().filter(|(_, last)| *last == frame) {
             return Ok(result.clone());
         }
-        let mut running = call.running.take().filter(|(_, taken)| frame.start <= taken.end);
+        let can_reach_frame = |taken: &Range<usize>| match call.is_repeatable {
+            true => frame.start <= taken.end,
+            false => frame.start == taken.start,
+        };
+        let mut running = call.running.take().filter(|(_, taken)| can_reach_frame(taken));
         while let Some((accumulator, taken)) =
             running.as_mut().filter(|it| it.1.start < frame.start)
         {
             context.backend.check()?;
-            let left = self.counted_arguments(call, taken.start)?;
+            let left = self.counted_arguments(context, call, taken.start)?;
             taken.start += 1;
             if !left.map_or(Ok(true), |arguments| accumulator.remove(arguments))? {
                 running = None;
@@ -336,7 +367,8 @@ impl Partition {
             running.unwrap_or_else(|| (MovingAccumulator::new(function), frame.start..frame.start));
         for index in taken.end..frame.end {
             context.backend.check()?;
-            self.counted_arguments(call, index)?.map_or(Ok(()), |it| accumulator.add(it))?;
+            self.counted_arguments(context, call, index)?
+                .map_or(Ok(()), |it| accumulator.add(it))?;
         }
         let result = accumulator.result(&context.style)?;
         call.last_result = Some((result.clone(), frame.clone()));
@@ -345,15 +377,23 @@ impl Partition {
     }
 
     /// The arguments of a member, unless the call's filter leaves it out.
-    fn counted_arguments(&mut self, call: &Call, index: usize) -> Result<Option<&[Value]>> {
-        let member = self.members.get(index)?;
-        let counts = member[call.arguments.start - 1] == Value::Bool(true);
-        Ok(counts.then(|| &member[call.arguments.clone()]))
+    fn counted_arguments(
+        &mut self,
+        context: &mut Context,
+        call: &Call,
+        index: usize,
+    ) -> Result<Option<&[Value]>> {
+        let source = &self.members.get(index)?[self.source_start..];
+        if !call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(source, context))? {
+            return Ok(None);
+        }
+        Expr::eval_all(&call.arguments, source, context, &mut self.arguments)?;
+        Ok(Some(&self.arguments))
     }
 }
 
 /// Reads an argument that must be greater than zero. Returns `None` if it is null.
-fn positive(argument: Option<&Value>, code: SqlState) -> Result<Option<usize>> {
+fn positive(argument: Option<Value>, code: SqlState) -> Result<Option<usize>> {
     let Some(argument) = argument.filter(|value| !value.is_null()) else { return Ok(None) };
     let count = usize::try_from(argument.as_int()?).ok().filter(|count| *count > 0);
     count.map(Some).ok_or_else(|| Error::new(code, "the argument must be greater than zero"))
