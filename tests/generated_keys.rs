@@ -22,12 +22,19 @@ const SCHEMA: &str = "
     CREATE INDEX ON things (id) WHERE done; CREATE INDEX ON things (id) WHERE a IS NULL;
     CREATE INDEX ON things (t) WHERE a IN (1, 2, 5); CREATE INDEX ON things (id) WHERE a > 38;
     CREATE INDEX ON things (id) WHERE a <= 1; CREATE INDEX ON things (price) WHERE b NOT IN (0, 1, 2, 3, 4, 5);
+    CREATE TABLE skipped (k int, id int, a int, b int2, done bool, t text COLLATE \"C\", at timestamp, day date,
+                          price numeric, PRIMARY KEY (k, id));
+    INSERT INTO skipped SELECT * FROM things;
+    CREATE INDEX ON skipped (b, a); CREATE INDEX ON skipped (done, k, t); CREATE INDEX ON skipped (left(t, 1), at);
+    CREATE INDEX ON skipped (k, done, day, b);
     CREATE VIEW halves AS SELECT * FROM things WHERE k < 2 UNION ALL SELECT * FROM things WHERE k >= 2;
     CREATE VIEW united AS SELECT * FROM things WHERE k < 3 UNION SELECT * FROM things WHERE k > 0;
     CREATE VIEW paired AS SELECT x.* FROM things y LEFT JOIN things x ON x.id = y.id AND x.k > 0 WHERE y.k < 3";
 
-const RELATIONS: [&str; 8] =
-    ["things", "things", "things", "things", "things", "halves", "united", "paired"];
+const RELATIONS: [&str; 10] = [
+    "things", "things", "things", "things", "skipped", "skipped", "skipped", "halves", "united",
+    "paired",
+];
 const NUMBERS: [&str; 6] = ["k", "id", "a", "a", "b", "a + b"];
 const SORTED: [&str; 11] = ["k", "id", "a", "a", "b", "b", "done", "t", "at", "day", "a + b"];
 
@@ -136,7 +143,7 @@ impl Generator<'_> {
         let limit = self.pick(&["LIMIT 1", "LIMIT 7", "LIMIT 90 OFFSET 5"]);
         let column = self.pick(&SORTED);
         let (key, order, outer) = (self.sort_key(column), self.order(), self.condition(0));
-        match self.0.u8(..16) {
+        match self.0.u8(..17) {
             0..4 => format!("SELECT id {body} ORDER BY {order} {limit}"),
             4 | 5 => format!("SELECT count(*), sum(id) {body}"),
             6 => format!(
@@ -182,6 +189,14 @@ impl Generator<'_> {
                     ),
                 }
             }
+            15 => format!(
+                "SELECT * FROM (SELECT id, row_number() OVER ({} ORDER BY {order}) n, count(*) OVER ({}) {body}) s
+                 WHERE n {} {} ORDER BY id, n LIMIT 99",
+                self.pick(&["", "", "PARTITION BY b"]),
+                self.pick(&["", "ORDER BY a", &format!("ORDER BY {order}")]),
+                self.pick(&["<", "<=", "=", ">", "BETWEEN 3 AND"]),
+                self.number()
+            ),
             _ => format!("SELECT id FROM things WHERE {outer} ORDER BY {order} {limit} FOR UPDATE"),
         }
     }

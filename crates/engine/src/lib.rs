@@ -122,10 +122,10 @@ pub use table_writer::{CompleteRow, RowRules, TableWriter};
 pub use txn::{
     AdvisoryLock, AdvisoryLocks, AdvisoryScope, CHUNK_BYTES, Cursor, ExportedSnapshot, KeyFilter,
     MAX_ROW_BYTES, Mismatch, RelayedRow, RowId, RowLock, RowWait, Savepoint, StatementView,
-    Transaction, TransactionManager, TransactionOptions, Upsert, describe_row, describe_values,
-    undefined_schema,
+    TableKey, Transaction, TransactionManager, TransactionOptions, Upsert, describe_row,
+    describe_values, undefined_schema,
 };
 pub use wakeline_catalog::SUPERUSER;
 pub use wakeline_feedback::SyncWait;
-pub use wakeline_store::{Direction, Grant};
+pub use wakeline_store::{Direction, Grant, Tails};
 pub use wakeline_wal::RowAction;

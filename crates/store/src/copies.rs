@@ -110,6 +110,10 @@ impl Copies {
         passed
     }
 
+    pub fn keep_keys(&mut self, mut is_wanted: impl FnMut(&[u8]) -> bool) {
+        self.slots.retain(|slot| is_wanted(part(&self.keys, slot.key)));
+    }
+
     #[inline]
     pub fn get(&self, index: usize) -> Option<Entry<'_>> {
         self.slots.get(index).map(|slot| slot.entry(&self.keys, &self.values))

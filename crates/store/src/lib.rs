@@ -37,6 +37,7 @@ mod scan;
 mod spill;
 mod spill_writer;
 mod store;
+mod tails;
 #[cfg(test)]
 mod tests;
 mod undone;
@@ -52,6 +53,7 @@ pub use budget::Grant;
 pub use key::{Class, Horizons, Key, KeyRange, MAX_KEY_BYTES, Scope, Space};
 pub use scan::{Direction, Row, Scan};
 pub use store::{Backlog, Sealed, Store, Usage, View};
+pub use tails::Tails;
 pub use vacancy::Vacancy;
 pub use version::{Op, Version};
 use wakeline_types::{Error, Inspection, Lsn, Result};

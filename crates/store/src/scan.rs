@@ -10,7 +10,7 @@ use crate::key::PREFIX_BYTES;
 use crate::merge::{Merge, Source, directed};
 use crate::store::Layer;
 use crate::version::Entry;
-use crate::{Key, KeyRange, Op, Store, View};
+use crate::{Key, KeyRange, Op, Store, Tails, View};
 
 /// The first batch is small so that `LIMIT 1` is cheap. Later batches grow.
 const FIRST_BATCH_KEYS: usize = if cfg!(test) { 16 } else { 32 };
@@ -126,6 +126,23 @@ impl Scan {
             store.dead_runs.note(whole, dead.end, view.snapshot);
         }
         Ok(())
+    }
+
+    /// Drops the rows that `tails` does not want from a batch that has just been read. If its last row is one of
+    /// those, the next batch begins where a row could be wanted again.
+    ///
+    /// So a skip scan seeks about once for each head if there are few, and reads on if there are many.
+    pub fn skip(&mut self, tails: &Tails) {
+        let KeyRange { start, end } = &mut self.remaining;
+        let last = self.rows.last();
+        if let Some(bound) = last.and_then(|last| tails.end_of_gap(last.key, self.direction)) {
+            match self.direction {
+                Direction::Forward => *start = bound.max(start.clone()),
+                Direction::Backward => *end = bound.min(end.clone()),
+            }
+            self.batch_keys = FIRST_BATCH_KEYS;
+        }
+        self.rows.keep_keys(|key| tails.want(key));
     }
 
     /// Merges all layers into the next batch of rows. Returns the number of keys that it passed

@@ -33,6 +33,26 @@ fn scan(
     rows
 }
 
+/// The keys whose second byte is one of `tails`, and the number of batches that it took to find them.
+fn skip_scan(
+    store: &Store,
+    tails: &[u8],
+    direction: Direction,
+    view: View<'_>,
+) -> (Vec<Vec<u8>>, usize) {
+    let ranges = tails.iter().map(|tail| KeyRange::with_prefix(SPACE, &[*tail])).collect();
+    let tails = Tails::new(Box::new(|key| key.get(1..)), ranges);
+    let mut scan = Scan::new(KeyRange::with_prefix(SPACE, &[]), direction);
+    let (mut keys, mut batches) = (Vec::new(), 0);
+    while scan.needs_batch() {
+        scan.read_batch(store, view).unwrap();
+        scan.skip(&tails);
+        keys.extend(std::iter::from_fn(|| scan.next_row().map(|row| row.key.to_vec())));
+        batches += 1;
+    }
+    (keys, batches)
+}
+
 fn contents(store: &Store, view: View<'_>) -> Model {
     scan(store, KeyRange::with_prefix(SPACE, &[]), Direction::Forward, view).into_iter().collect()
 }
@@ -47,6 +67,12 @@ fn assert_reads(store: &Store, view: View<'_>, model: &Model, rng: &mut fastrand
         .rev()
         .map(|(key, value)| (key.clone(), value.clone()));
     assert_eq!(scan(store, range, Direction::Backward, view), wanted.collect::<Vec<_>>());
+    let tails = [0, rng.u8(1..100), rng.u8(100..)];
+    let mut wanted: Vec<_> = model.keys().filter(|key| tails.contains(&key[1])).cloned().collect();
+    for direction in [Direction::Forward, Direction::Backward] {
+        assert_eq!(skip_scan(store, &tails, direction, view).0, wanted);
+        wanted.reverse();
+    }
     for key in [low, high] {
         let found = store.get(&SPACE.key(&key), view).unwrap().filter(Version::is_row);
         assert_eq!(found.map(|version| version.value).as_ref(), model.get(&key[..]));
@@ -120,6 +146,25 @@ fn commit(store: &Store, number: u64, op: Op, keys: impl IntoIterator<Item = Key
         set.write().put(&key, Stamp(1), op, b"recognisable");
     }
     store.publish(CommitNo(number), &set).unwrap();
+}
+
+#[test]
+fn a_skip_scan_reads_a_few_batches_for_each_head() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    let heads = [0, 7, u8::MAX];
+    let keys = heads.into_iter().flat_map(|head| {
+        (0..=u16::MAX)
+            .step_by(4)
+            .map(move |rest| SPACE.key(&[&[head], &rest.to_be_bytes()[..]].concat()))
+    });
+    commit(&store, 1, Op::Insert, keys);
+    let view = View { snapshot: CommitNo(1), own: None };
+    for direction in [Direction::Forward, Direction::Backward] {
+        let (found, batches) = skip_scan(&store, &[100], direction, view);
+        assert_eq!(found.len(), 64 * heads.len());
+        assert!(batches <= 4 * heads.len(), "{batches} batches");
+    }
 }
 
 #[test]

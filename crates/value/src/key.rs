@@ -95,6 +95,37 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
     }
 }
 
+/// How to find the end of a value's key form without decoding it.
+#[derive(Clone, Copy)]
+pub enum Width {
+    Fixed(usize),
+    /// It ends with its first zero byte.
+    Terminated,
+}
+
+impl Width {
+    /// Returns `None` for the types whose keys would have to be parsed.
+    pub fn of(ty: Type) -> Option<Width> {
+        Some(match ty {
+            Type::Bool => Width::Fixed(1),
+            Type::Int2 => Width::Fixed(2),
+            Type::Int4 | Type::Date | Type::Enum(_) => Width::Fixed(4),
+            Type::Int8 | Type::Timestamp | Type::Timestamptz => Width::Fixed(8),
+            Type::Uuid => Width::Fixed(16),
+            Type::Text | Type::Varchar | Type::Bpchar | Type::Bytea => Width::Terminated,
+            _ => return None,
+        })
+    }
+
+    /// What follows the value with which `key` begins.
+    pub fn after(self, key: &[u8]) -> Option<&[u8]> {
+        match self {
+            Width::Fixed(bytes) => key.get(bytes..),
+            Width::Terminated => key.get(key.iter().position(|byte| *byte == 0)? + 1..),
+        }
+    }
+}
+
 /// Whether [`decode_integer`] can read the keys of `ty`.
 pub fn is_integer(ty: Type) -> bool {
     matches!(ty, Type::Int2 | Type::Int4 | Type::Int8)

@@ -1,32 +1,19 @@
 //! Reading a table, whole, by its primary key or through an index.
 
-use std::ops::Bound;
 use std::sync::Arc;
 
 use wakeline_catalog::{Index, Table};
 use wakeline_conflict::Snapshot;
-use wakeline_store::{Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stamp, Store, View};
+use wakeline_store::{
+    Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stamp, Store, Tails, View,
+};
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result};
-use wakeline_value::{Value, key};
+use wakeline_value::Value;
 
-use super::covering::{Covering, NULL, PRESENT};
+use super::covering::Covering;
+use super::key_filter::{KeyFilter, TableKey, encode_key};
 use super::row_origin::origin_of;
 use super::transaction::Transaction;
-
-/// Which rows to read: those whose first key columns equal `equal`, and whose next key column is
-/// within the bounds. Each value must be of its column's type and range. Only for an index may it be null,
-/// which is above all other values.
-#[derive(Clone, Debug)]
-pub struct KeyFilter {
-    pub equal: Vec<Value>,
-    pub lower: Bound<Value>,
-    pub upper: Bound<Value>,
-}
-
-impl KeyFilter {
-    pub const ALL: KeyFilter =
-        KeyFilter { equal: Vec::new(), lower: Bound::Unbounded, upper: Bound::Unbounded };
-}
 
 /// The version of a row that a cursor saw, for updating or deleting it.
 #[derive(Clone, Debug)]
@@ -58,49 +45,6 @@ pub(crate) fn space_of(table: &Table) -> Space {
     Space { database: table.database, id: table.space }
 }
 
-/// Encodes the first columns of a primary key.
-pub(super) fn encode_key<'a>(
-    table: &Table,
-    values: impl Iterator<Item = &'a Value>,
-    out: &mut Vec<u8>,
-) {
-    for (position, value) in table.key_columns().iter().zip(values) {
-        key::encode(table.columns[*position].ty, value, out);
-    }
-}
-
-/// Encodes the first columns of an index. Nulls sort last.
-pub(super) fn encode_entry<'a>(
-    table: &Table,
-    index: &Index,
-    values: impl Iterator<Item = &'a Value>,
-) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(32);
-    for (column, value) in index.columns.iter().zip(values) {
-        bytes.push(if value.is_null() { NULL } else { PRESENT });
-        if !value.is_null() {
-            key::encode(column.ty(table), value, &mut bytes);
-        }
-    }
-    bytes
-}
-
-fn key_range(
-    space: Space,
-    filter: &KeyFilter,
-    encode: impl Fn(&mut dyn Iterator<Item = &Value>) -> Vec<u8>,
-) -> KeyRange {
-    let at = |value| KeyRange::with_prefix(space, &encode(&mut filter.equal.iter().chain(value)));
-    let mut range = at(None);
-    if let Bound::Included(value) | Bound::Excluded(value) = &filter.lower {
-        range = range.from(at(Some(value)), matches!(filter.lower, Bound::Included(_)));
-    }
-    if let Bound::Included(value) | Bound::Excluded(value) = &filter.upper {
-        range = range.to(at(Some(value)), matches!(filter.upper, Bound::Included(_)));
-    }
-    range
-}
-
 enum Access {
     /// One key, which is taken when it has been read.
     Point(Option<Key>),
@@ -119,22 +63,19 @@ pub struct Cursor {
     access: Access,
     wanted: Option<Vec<bool>>,
     covering: Option<Covering>,
+    tails: Option<Arc<Tails>>,
 }
 
 impl Transaction {
     /// Reads a table that [`open`](Self::open) gave, with the statement's snapshot.
     pub fn scan(&self, table: &Arc<Table>, filter: &KeyFilter, direction: Direction) -> Cursor {
-        let space = space_of(table);
-        let encode = |values: &mut dyn Iterator<Item = &Value>| {
+        let is_whole_key = filter.equal.len() == table.key_columns().len();
+        let access = if is_whole_key && !filter.equal.is_empty() {
             let mut key = Vec::with_capacity(16);
-            encode_key(table, values, &mut key);
-            key
-        };
-        let access = if !filter.equal.is_empty() && filter.equal.len() == table.key_columns().len()
-        {
-            Access::Point(Some(space.key(&encode(&mut filter.equal.iter()))))
+            encode_key(table, filter.equal.iter(), &mut key);
+            Access::Point(Some(space_of(table).key(&key)))
         } else {
-            Access::Range(Scan::new(key_range(space, filter, encode), direction))
+            Access::Range(Scan::new(TableKey { table, index: None }.range(filter), direction))
         };
         self.cursor(table, access, self.read_snapshot(), self.statement_start.get())
     }
@@ -148,8 +89,7 @@ impl Transaction {
         filter: &KeyFilter,
         direction: Direction,
     ) -> Cursor {
-        let space = Space { database: table.database, id: index.space };
-        let range = key_range(space, filter, |values| encode_entry(table, index, values));
+        let range = TableKey { table, index: Some(index) }.range(filter);
         self.cursor(
             table,
             Access::Index(Scan::new(range, direction)),
@@ -165,16 +105,7 @@ impl Transaction {
         index: Option<&Index>,
         filter: &KeyFilter,
     ) -> Result<f64> {
-        let space =
-            Space { database: table.database, id: index.map_or(table.space, |it| it.space) };
-        let range = key_range(space, filter, |values| match index {
-            Some(index) => encode_entry(table, index, values),
-            None => {
-                let mut key = Vec::new();
-                encode_key(table, values, &mut key);
-                key
-            }
-        });
+        let range = TableKey { table, index }.range(filter);
         self.manager.store.estimate(&range, &self.work.borrow().staged.writes)
     }
 
@@ -215,6 +146,7 @@ impl Transaction {
             access,
             wanted: None,
             covering: None,
+            tails: None,
         }
     }
 }
@@ -234,6 +166,12 @@ impl Cursor {
         self
     }
 
+    /// With `tails`, makes this a skip scan, which leaves out the rows whose keys end otherwise.
+    pub fn skipping_to(mut self, tails: Option<Arc<Tails>>) -> Cursor {
+        self.tails = tails;
+        self
+    }
+
     /// Like [`next_row`](Self::next_row), for a reader that has no use for the row's id.
     pub fn next_values(&mut self, values: &mut Vec<Value>) -> Result<bool> {
         let scan = match (&mut self.access, &self.covering) {
@@ -244,6 +182,7 @@ impl Cursor {
             self.backend.check()?;
             let own = self.own.as_ref().map(|(writes, before)| (writes, *before));
             scan.read_batch(&self.store, View { snapshot: self.snapshot.commit(), own })?;
+            self.tails.iter().for_each(|tails| scan.skip(tails));
         }
         let Some(row) = scan.next_row() else { return Ok(false) };
         match (&self.covering, self.wanted.as_deref()) {
@@ -288,6 +227,7 @@ impl Cursor {
                 while scan.needs_batch() {
                     self.backend.check()?;
                     scan.read_batch(&self.store, view)?;
+                    self.tails.iter().for_each(|tails| scan.skip(tails));
                 }
                 match scan.next_row() {
                     Some(row) if !through_index => {

@@ -12,7 +12,7 @@ use wakeline_expr::Detached;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::cursor::encode_entry;
+use super::key_filter::encode_entry;
 use super::loaded_index::LoadedIndex;
 use super::transaction::Transaction;
 

@@ -1,16 +1,17 @@
 //! Reading a table, one range of keys after another.
 
 use std::ops::Bound;
+use std::sync::Arc;
 use std::vec;
 
-use wakeline_engine::{Cursor, Direction, KeyFilter, RowId};
+use wakeline_engine::{Cursor, Direction, KeyFilter, RowId, TableKey, Tails};
 use wakeline_types::Result;
 use wakeline_value::Value;
 
 use super::subquery::key_values;
 use super::{Operator, Row};
 use crate::context::Context;
-use crate::plan::{Access, NextKey, Scan, ScanOrder};
+use crate::plan::{Access, NextKey, Scan, ScanOrder, Skip};
 
 pub struct TableScan {
     scan: Scan,
@@ -18,6 +19,8 @@ pub struct TableScan {
     branch: usize,
     /// The branch's ranges that have not been started, in scan order. `None` until they are known.
     ranges: Option<vec::IntoIter<KeyFilter>>,
+    /// For a skip scan, how the keys within those ranges must end.
+    tails: Option<Arc<Tails>>,
     /// For a scan that turns, what is left of the range that is being read.
     unread: Option<KeyFilter>,
     cursor: Option<Cursor>,
@@ -25,7 +28,8 @@ pub struct TableScan {
 
 impl TableScan {
     pub fn open(context: &mut Context, scan: Scan) -> Result<TableScan> {
-        let mut opened = TableScan { scan, branch: 0, ranges: None, unread: None, cursor: None };
+        let mut opened =
+            TableScan { scan, branch: 0, ranges: None, tails: None, unread: None, cursor: None };
         // A subquery may change data, so it must not run before the statement's first row is asked for.
         if !matches!(opened.access().next_key, NextKey::Among(..)) {
             opened.find_ranges(context)?;
@@ -51,8 +55,19 @@ impl TableScan {
         if self.scan.order.backward {
             ranges.reverse();
         }
+        self.tails = self.find_tails(context)?.map(Arc::new);
         self.ranges = Some(ranges.into_iter());
         Ok(())
+    }
+
+    fn find_tails(&self, context: &mut Context) -> Result<Option<Tails>> {
+        let Some(Skip { head_columns, tail }) = self.access().skip.as_deref() else {
+            return Ok(None);
+        };
+        let filters = tail.ranges(&self.scan.keys(tail.index)[*head_columns..], None, context)?;
+        let table = &self.scan.table;
+        let key = TableKey { table, index: tail.index.map(|place| &table.indexes[place]) };
+        Ok(key.tails(*head_columns, &filters))
     }
 
     pub fn next_with_id(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<RowId>> {
@@ -138,10 +153,11 @@ impl TableScan {
         let table = &self.scan.table;
         let direction = if backward { Direction::Backward } else { Direction::Forward };
         let transaction = context.transaction()?;
-        Ok(match self.access().index {
+        let cursor = match self.access().index {
             Some(place) => transaction.scan_index(table, &table.indexes[place], range, direction),
             None => transaction.scan(table, range, direction),
-        })
+        };
+        Ok(cursor.skipping_to(self.tails.clone()))
     }
 }
 

@@ -54,6 +54,15 @@ pub struct Access {
     /// One for each leading key column.
     pub prefixes: Vec<Prefix>,
     pub next_key: NextKey,
+    pub skip: Option<Box<Skip>>,
+}
+
+/// Limits later columns of a key, although a column before them can have many values. That makes a *skip scan*.
+#[derive(Clone)]
+pub struct Skip {
+    /// How many columns of the key come before those that `tail` limits.
+    pub head_columns: usize,
+    pub tail: Access,
 }
 
 /// The values that a key column may have.
@@ -205,8 +214,7 @@ impl Scan {
 
     /// Whether `access` reads at most one row for each combination of its prefixes.
     pub(super) fn is_unique(&self, access: &Access) -> bool {
-        let fixed =
-            access.prefixes.len() + usize::from(matches!(access.next_key, NextKey::Among(..)));
+        let fixed = access.fixed_columns();
         access.index.is_none_or(|place| self.table.indexes[place].unique)
             && fixed > 0
             && !access.prefixes.iter().any(|it| matches!(it, Prefix::Null))
@@ -242,17 +250,25 @@ impl Access {
         self.prefixes.iter().map(Prefix::count).product()
     }
 
+    /// How many columns have one value in each range.
+    pub(super) fn fixed_columns(&self) -> usize {
+        self.prefixes.len() + usize::from(matches!(self.next_key, NextKey::Among(..)))
+    }
+
     pub(super) fn is_limited(&self) -> bool {
-        !self.prefixes.is_empty() || !matches!(self.next_key, NextKey::Any)
+        !self.prefixes.is_empty() || !matches!(self.next_key, NextKey::Any) || self.skip.is_some()
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
-        let last: Vec<_> = match &mut self.next_key {
+        let mut last: Vec<_> = match &mut self.next_key {
             NextKey::Within(bounds) => bounds.iter_mut().map(|bound| &mut bound.value).collect(),
             NextKey::Beyond(_, values) => values.iter_mut().collect(),
             NextKey::Like(pattern) => vec![pattern],
             NextKey::Any | NextKey::NotNull | NextKey::Among(..) => Vec::new(),
         };
+        if let Some(skip) = &mut self.skip {
+            last.extend(skip.tail.values_mut());
+        }
         self.prefixes.iter_mut().flat_map(Prefix::values_mut).chain(last)
     }
 }

@@ -12,8 +12,10 @@ use super::conditions::{is_harmless, reads_outer_row};
 use super::cost::{HASH_ENTRY, INDEXED_ROW, SEEK, selectivity, test_cost};
 use super::foresight::Foresight;
 use super::{
-    Access, Demand, Estimate, NextKey, Planner, Scan, ScanOrder, all_of, conjuncts, standard_forms,
+    Access, Demand, Estimate, NextKey, Planner, Scan, ScanOrder, Skip, all_of, conjuncts,
+    standard_forms,
 };
+use crate::execute::Row;
 
 /// A full scan is costed as if the table had at least this many rows, since a small table may soon grow.
 const TABLE_ROWS_MIN: f64 = 1000.0;
@@ -24,7 +26,13 @@ const BOUND_SHARE: f64 = 0.03;
 /// The same for a lone bound from an outer row, as in `a.id < b.id`. That lies anywhere among the keys.
 const JOINED_BOUND_SHARE: f64 = 0.5;
 /// The most operands of an `OR` that are each given a branch.
-const BRANCHES_MAX: usize = 32;
+const BRANCHES_MAX: usize = 1000;
+/// Planning one branch. An `OR` with many operands is left whole if that alone would cost more than another way.
+const BRANCH_PLANNING: f64 = 100.0;
+/// An `OR` with up to this many operands is always planned, since its estimate also tells how many rows pass.
+const FEW_BRANCHES: usize = 32;
+/// A skip scan is considered only if every other way costs more than this.
+const SKIPPED_COST_MIN: f64 = 2000.0;
 /// For an order such as `a DESC, b`, a scan seeks to each value of `a` only if at least this many rows share one.
 /// Fewer are quicker to sort.
 const TURNED_ROWS_MIN: f64 = 8.0;
@@ -47,6 +55,17 @@ struct Candidate {
     passing_rows: f64,
 }
 
+impl Candidate {
+    fn new(access: Access, estimate: Estimate, unused: Vec<&Expr>) -> Candidate {
+        let passing_rows = estimate.rows * unused.into_iter().map(selectivity).product::<f64>();
+        Candidate { access, branches: Vec::new(), estimate, passing_rows }
+    }
+}
+
+fn least_cost(candidates: &[Candidate]) -> f64 {
+    candidates.iter().map(|it| it.estimate.cost).fold(f64::INFINITY, f64::min)
+}
+
 impl Planner<'_> {
     /// Plans `scan` for the rows that meet `conditions`, which the caller must still test.
     pub fn choose_access(
@@ -61,7 +80,8 @@ impl Planner<'_> {
         let mut candidates = self.candidates(&scan, &conditions, demand)?;
         if candidates.iter().all(|it| it.estimate.rows > 1.0) {
             for condition in &conditions {
-                candidates.extend(self.branched(&scan, condition, &conditions)?);
+                let cost_max = least_cost(&candidates);
+                candidates.extend(self.branched(&scan, condition, &conditions, cost_max)?);
             }
         }
         // The candidate that reads the fewest rows leaves the least to guessing.
@@ -155,20 +175,47 @@ impl Planner<'_> {
                 && access.combinations() == 1
                 && matches!(access.next_key, NextKey::Any);
             let estimate = self.estimate_access(scan, &access)?;
-            let passing_rows = estimate.rows * unused.into_iter().map(selectivity).product::<f64>();
-            let candidate = Candidate { access, branches: Vec::new(), estimate, passing_rows };
+            let candidate = Candidate::new(access, estimate, unused);
             if is_one_row {
                 return Ok(vec![candidate]);
             }
             candidates.push(candidate);
         }
+        if least_cost(&candidates) > SKIPPED_COST_MIN {
+            for (access, unused) in scan.accesses(conditions) {
+                candidates.extend(self.skipping(scan, access, unused)?);
+            }
+        }
         Ok(candidates)
     }
 
+    /// `access` as a skip scan, if one of the conditions that it leaves `unused` allows that.
+    fn skipping(
+        &self,
+        scan: &Scan,
+        mut access: Access,
+        mut unused: Vec<&Expr>,
+    ) -> Result<Option<Candidate>> {
+        let Some(skip) = Skip::after(&access, &scan.keys(access.index), &mut unused) else {
+            return Ok(None);
+        };
+        let plain = self.estimate_access(scan, &access)?;
+        let estimate = self.estimate_skip(scan, &skip, plain)?;
+        access.skip = Some(skip.into());
+        Ok(estimate.map(|estimate| Candidate::new(access, estimate, unused)))
+    }
+
     /// If `condition` is an `OR` whose operands can each be read by some key, a scan of each in turn.
-    fn branched(&self, scan: &Scan, condition: &Expr, all: &[&Expr]) -> Result<Option<Candidate>> {
+    fn branched(
+        &self,
+        scan: &Scan,
+        condition: &Expr,
+        all: &[&Expr],
+        cost_max: f64,
+    ) -> Result<Option<Candidate>> {
         let ExprKind::Or(operands) = &condition.kind else { return Ok(None) };
-        if operands.len() > BRANCHES_MAX {
+        let affordable = (cost_max / BRANCH_PLANNING) as usize;
+        if operands.len() > affordable.clamp(FEW_BRANCHES, BRANCHES_MAX) {
             return Ok(None);
         }
         let others: Vec<_> = all.iter().copied().filter(|it| *it != condition).collect();
@@ -191,38 +238,50 @@ impl Planner<'_> {
     }
 
     fn estimate_access(&self, scan: &Scan, access: &Access) -> Result<Estimate> {
-        let mut seeks = access.combinations() as f64;
         let mut startup = 0.0;
-        let mut fixed = access.prefixes.len();
+        let mut sought_keys = 1.0;
         if let NextKey::Among(subquery, _) = &access.next_key
             && let Some(set) = &subquery.key_set
         {
-            seeks *= set.estimate.rows.max(1.0);
+            sought_keys = set.estimate.rows.max(1.0);
             startup = set.estimate.cost + set.estimate.rows * HASH_ENTRY;
-            fixed += 1;
         }
+        let seeks = access.combinations() as f64 * sought_keys;
         let rows = if scan.is_unique(access) {
             seeks
         } else if let Some(rows) = self.rows_in_known_ranges(scan, access)? {
             rows
         } else {
-            let share = match &access.next_key {
-                NextKey::Within(bounds)
-                    if let [only] = &bounds[..]
-                        && reads_outer_row(&only.value) =>
-                {
-                    JOINED_BOUND_SHARE
-                }
-                NextKey::Within(bounds) => BOUND_SHARE / bounds.len() as f64,
-                NextKey::Beyond(..) | NextKey::Like(_) => BOUND_SHARE,
-                NextKey::Any | NextKey::NotNull | NextKey::Among(..) => 1.0,
-            };
-            seeks * share * self.rows_for_each_key(scan, access.index, fixed)?
+            sought_keys * self.guess_rows(scan, access, 0)?
         };
         let is_whole_table = !access.is_limited() && access.index.is_none();
         let costed_rows = if is_whole_table { rows.max(TABLE_ROWS_MIN) } else { rows };
         let row_cost = if access.index.is_some() { INDEXED_ROW } else { 1.0 };
         Ok(Estimate { rows, startup, cost: startup + seeks * SEEK + costed_rows * row_cost })
+    }
+
+    /// The rows that `access` reads if its values are not known yet, or for each value if those come from a subquery. It
+    /// limits the columns from `first_column` on, and each column before that has one value.
+    pub(super) fn guess_rows(
+        &self,
+        scan: &Scan,
+        access: &Access,
+        first_column: usize,
+    ) -> Result<f64> {
+        let share = match &access.next_key {
+            NextKey::Within(bounds)
+                if let [only] = &bounds[..]
+                    && reads_outer_row(&only.value) =>
+            {
+                JOINED_BOUND_SHARE
+            }
+            NextKey::Within(bounds) => BOUND_SHARE / bounds.len() as f64,
+            NextKey::Beyond(..) | NextKey::Like(_) => BOUND_SHARE,
+            NextKey::Any | NextKey::NotNull | NextKey::Among(..) => 1.0,
+        };
+        let rows =
+            self.rows_for_each_key(scan, access.index, first_column + access.fixed_columns())?;
+        Ok(access.combinations() as f64 * share * rows)
     }
 
     pub(super) fn rows_in(
@@ -245,30 +304,57 @@ impl Planner<'_> {
         else {
             return Ok(None);
         };
+        self.rows_in_all(scan, access.index, &ranges).map(Some)
+    }
+
+    pub(super) fn rows_in_all(
+        &self,
+        scan: &Scan,
+        index: Option<usize>,
+        ranges: &[KeyFilter],
+    ) -> Result<f64> {
         let measured = ranges.iter().step_by(ranges.len().div_ceil(MEASURED_RANGES).max(1));
-        let counts = measured.map(|range| self.rows_in(scan, access.index, range));
-        Ok(Some(mean(&counts.collect::<Result<Vec<_>>>()?) * ranges.len() as f64))
+        let counts = measured.map(|range| self.rows_in(scan, index, range));
+        Ok(mean(&counts.collect::<Result<Vec<_>>>()?) * ranges.len() as f64)
     }
 
     /// About how many rows have the same values in the first `fixed` columns of a key.
-    fn rows_for_each_key(&self, scan: &Scan, index: Option<usize>, fixed: usize) -> Result<f64> {
+    pub(super) fn rows_for_each_key(
+        &self,
+        scan: &Scan,
+        index: Option<usize>,
+        fixed: usize,
+    ) -> Result<f64> {
         if fixed == 0 {
             return self.rows_in(scan, index, &KeyFilter::ALL);
         }
-        let keys = scan.keys(index);
-        let mut counts = Vec::new();
-        for row in self.context.transaction()?.sample_rows(&scan.table)? {
+        let sampled = self.sampled_keys(scan, index, fixed)?;
+        let counts = sampled.iter().map(|range| self.rows_in(scan, index, range));
+        Ok(mean(&counts.collect::<Result<Vec<_>>>()?).max(1.0))
+    }
+
+    /// For each of a few rows, the range that shares its values in the first `fixed` columns of a key, unless one is null.
+    pub(super) fn sampled_keys(
+        &self,
+        scan: &Scan,
+        index: Option<usize>,
+        fixed: usize,
+    ) -> Result<Vec<KeyFilter>> {
+        let keys = &scan.keys(index)[..fixed];
+        let range_of = |row: &Row| {
             let value = |key: &Expr| {
-                key.eval(&row, &mut Foresight(self.context)).ok().filter(|it| !it.is_null())
+                key.eval(row, &mut Foresight(self.context)).ok().filter(|it| !it.is_null())
             };
-            if let Some(equal) = keys[..fixed].iter().map(value).collect() {
-                counts.push(self.rows_in(scan, index, &KeyFilter { equal, ..KeyFilter::ALL })?);
-            }
-        }
-        Ok(mean(&counts).max(1.0))
+            Some(KeyFilter {
+                equal: keys.iter().map(value).collect::<Option<_>>()?,
+                ..KeyFilter::ALL
+            })
+        };
+        let rows = self.context.transaction()?.sample_rows(&scan.table)?;
+        Ok(rows.iter().filter_map(range_of).collect())
     }
 }
 
-fn mean(counts: &[f64]) -> f64 {
+pub(super) fn mean(counts: &[f64]) -> f64 {
     counts.iter().sum::<f64>() / counts.len().max(1) as f64
 }

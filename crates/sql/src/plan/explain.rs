@@ -334,12 +334,17 @@ impl<'a> Explainer<'a> {
             None => None,
         };
         let direction = if scan.order.backward { " Backward" } else { "" };
+        let kind = if access.skip.is_some() { "Skip Scan" } else { "Scan" };
         let title = match key {
-            Some(key) => format!("Index Scan{direction} using {key} on {}", table.name),
+            Some(key) => format!("Index {kind}{direction} using {key} on {}", table.name),
             None => format!("Seq Scan on {}", table.name),
         };
+        let index_conditions = self.key_conditions(access, &scan.keys(access.index), columns);
+        Explanation { index_conditions, ..Explanation::new(title, Vec::new()) }
+    }
+
+    fn key_conditions(&self, access: &Access, keys: &[Expr], columns: &[String]) -> Vec<String> {
         let names = self.names(columns);
-        let keys = scan.keys(access.index);
         let equality = |(key, prefix): (&Expr, &Prefix)| {
             let test = match prefix {
                 Prefix::OneOf(values) | Prefix::Paired(values) => match &values[..] {
@@ -373,7 +378,10 @@ impl<'a> Explainer<'a> {
                 conditions.push(format!("(({keys}) {} ({values}))", comparison.symbol()));
             }
         }
-        Explanation { index_conditions: conditions, ..Explanation::new(title, Vec::new()) }
+        if let Some(skip) = &access.skip {
+            conditions.extend(self.key_conditions(&skip.tail, &keys[skip.head_columns..], columns));
+        }
+        conditions
     }
 
     fn join(&mut self, outer: Explanation, keeps_outer: bool, search: &Search) -> Explanation {

@@ -26,6 +26,7 @@ mod ranges;
 mod select;
 mod show;
 mod simplify;
+mod skip;
 mod subquery;
 mod window;
 
@@ -36,7 +37,7 @@ use std::sync::Arc;
 use wakeline_catalog::{Sequence, Table};
 use wakeline_expr::{Aggregate, Expr, Function};
 
-pub use self::access::{Access, IndexShape, KeyBound, NextKey, Prefix, Scan};
+pub use self::access::{Access, IndexShape, KeyBound, NextKey, Prefix, Scan, Skip};
 pub use self::conditions::{
     all_of, columns_of, conjuncts, is_repeatable, move_columns, reads_outer_row,
 };

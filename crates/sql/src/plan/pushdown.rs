@@ -1,11 +1,15 @@
 //! What a `SELECT` can pass to its source: the conditions of an enclosing query, and an order.
 
-use wakeline_expr::{Expr, ExprKind};
+use wakeline_expr::{Comparison, Expr, ExprKind};
 use wakeline_value::Type;
 
 use super::conditions::{inline_columns, is_harmless, is_repeatable, place_of, size_in_bytes};
 use super::cost::GROUP_ROWS;
-use super::{Demand, Select, SortKey, WindowCall, all_of, columns_of, conjuncts, move_columns};
+use super::key_conditions::bound;
+use super::{
+    Demand, KeyBound, Select, SortKey, WindowCall, WindowFunction, all_of, columns_of, conjuncts,
+    move_columns, standard_forms,
+};
 
 /// An output that is read twice is copied twice, so through nested queries an expression could grow
 /// exponentially.
@@ -53,6 +57,34 @@ impl Select {
             self.add_filter(moved);
         }
         can_move
+    }
+
+    /// Gives the query a `LIMIT`, if one of the `conditions` on its outputs rejects all but its first rows, as
+    /// `row_number() OVER (ORDER BY id) <= 10` does.
+    pub(super) fn limit_by_row_number(&mut self, conditions: &[Expr]) {
+        let Some(last) = self.windows.last() else { return };
+        let keeps_numbered_order = self.sorted_by_windows() == self.order.len()
+            && self.sets.is_empty()
+            && !self.distinct
+            && self.unique_keys == 0;
+        if !keeps_numbered_order || !self.limit_clause.is_empty() {
+            return;
+        }
+        let is_last_window = |it: &WindowCall| it.partition.is_empty() && it.order == last.order;
+        let numbers_rows = |output: &Expr| {
+            let ExprKind::Window(place) = output.kind else { return false };
+            self.windows[place].function == WindowFunction::RowNumber
+                && self.windows[place..].iter().all(is_last_window)
+        };
+        let greatest_number = |condition: &Expr| {
+            let [place] = columns_of([condition])[..] else { return None };
+            let output = Some(&self.outputs[place]).filter(|it| numbers_rows(it))?;
+            let KeyBound { comparison, value } = bound(condition, &Expr::column(place, output.ty))?;
+            let is_upper = !matches!(comparison, Comparison::Greater | Comparison::GreaterOrEqual);
+            value.as_constant()?.as_int().ok().filter(|_| is_upper)
+        };
+        let rows = standard_forms(conditions).iter().filter_map(|it| greatest_number(it)).min();
+        self.limit_clause.limit = rows.map(|rows| Expr::constant(rows.max(0), Type::Int8));
     }
 
     /// Makes the conditions of `HAVING` that test only grouped columns a part of `WHERE`.

@@ -78,7 +78,7 @@ fn can_be_key(value: &Value, ty: Type) -> bool {
 }
 
 /// Each of `ranges`, which only fix some columns, limited further by each of `endings`.
-fn followed_by(ranges: &[KeyFilter], endings: &[KeyFilter]) -> Vec<KeyFilter> {
+pub(super) fn followed_by(ranges: &[KeyFilter], endings: &[KeyFilter]) -> Vec<KeyFilter> {
     let after = |range: &KeyFilter, ending: &KeyFilter| KeyFilter {
         equal: [&range.equal[..], &ending.equal].concat(),
         lower: ending.lower.clone(),

@@ -152,6 +152,7 @@ impl Planner<'_> {
         let Request { conditions: mut above, hints, wanted, demand: outer_demand } = request;
         select.absorb_having();
         above.retain(|condition| !select.absorb(condition));
+        select.limit_by_row_number(&above);
         let hints: Vec<_> =
             above.iter().chain(&hints).filter_map(|it| select.in_source(it)).collect();
         let inherited = select.inherited(&outer_demand);

@@ -200,6 +200,7 @@ fn a_limit_stops_the_scan_early_if_a_key_gives_the_start_of_the_order() {
             "SELECT a.id, b.id FROM jobs a JOIN jobs b ON b.owner = a.id ORDER BY 1, 2 LIMIT 9",
             "SELECT id FROM jobs UNION ALL SELECT owner FROM jobs ORDER BY 1 DESC LIMIT 9",
             "SELECT * FROM (SELECT * FROM jobs ORDER BY due DESC) s LIMIT 9",
+            "SELECT * FROM (SELECT row_number() OVER (ORDER BY due) n FROM jobs) s WHERE n BETWEEN 11 AND 20",
         ],
     );
 }
@@ -488,4 +489,49 @@ fn lookups_in_a_system_view_with_fixed_and_changing_keys_get_their_own_rows() {
                 (SELECT relname FROM pg_class WHERE oid = c.oid)
          FROM pg_class c WHERE relname IN ('customers', 'placed') ORDER BY 2";
     assert_eq!(client.ask(query), "1 | customers; 0 | placed");
+}
+
+#[test]
+fn a_key_serves_a_condition_on_a_later_column_if_the_first_has_few_values() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(
+        "CREATE TYPE stage AS ENUM ('new', 'done');
+         CREATE TABLE tickets (tenant text, id int, stage stage, day date, owner uuid, n int8, PRIMARY KEY (tenant, id));
+         CREATE INDEX ON tickets (stage, day); CREATE INDEX ON tickets (owner, stage, n);
+         INSERT INTO tickets SELECT 't' || g % 7, g, CASE WHEN g % 3 > 0 THEN 'done'::stage END, '2020-01-01'::date + g,
+                                    md5((g % 2)::text)::uuid, -g FROM generate_series(1, 9000) g",
+    );
+    for _ in 0..2 {
+        for (condition, ids) in [
+            ("id = 5000", "5000"),
+            ("id IN (9, 8000)", "9; 8000"),
+            ("day < '2020-01-05'", "1; 2; 3"),
+            ("n = -6", "6"),
+            ("owner = md5('1')::uuid AND n > -4", "1; 3"),
+            ("tenant > 't2' AND id BETWEEN 12 AND 17", "12; 13; 17"),
+        ] {
+            let query = format!("SELECT id FROM tickets WHERE {condition} ORDER BY id");
+            assert_eq!(client.ask(&query), ids, "{condition}");
+            assert!(rows_read(&mut client, &query) < 10, "{condition}");
+        }
+        let common = client.ask("EXPLAIN SELECT * FROM tickets WHERE day > '2020-01-05'");
+        assert!(common.starts_with("Seq Scan"), "{common}");
+        client.run("CHECKPOINT");
+    }
+    client.run("PREPARE bump AS UPDATE tickets SET id = id + 9000 WHERE id = $1 RETURNING id");
+    for id in [1, 2, 9002, 3] {
+        assert_eq!(client.ask(&format!("EXECUTE bump({id})")), (id + 9000).to_string());
+    }
+}
+
+#[test]
+fn a_long_list_of_ranges_is_read_by_a_key() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    let ranges: Vec<_> = (1..=60).map(|it| format!("id BETWEEN {it}00 AND {it}01")).collect();
+    let query = format!("SELECT count(*) FROM orders WHERE {}", ranges.join(" OR "));
+    assert_eq!(client.ask(&query), "120");
+    assert!(rows_read(&mut client, &query) <= 120);
 }
