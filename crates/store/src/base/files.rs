@@ -330,13 +330,11 @@ impl Files {
             });
             Ok(found.map_err(|cause| damaged_block(address, &cause))?.map(&take))
         };
-        if let Some(stored) = found.carried().filter(|_| fits_on_stack) {
-            return search_stored(stored);
-        }
         let parsed = match self.blocks.get(&address) {
             Some(cached) => cached,
             None if self.is_hot(address) => self.read_block(extent, leaf, Caching::Keep)?,
             None if !fits_on_stack => self.read_block(extent, leaf, Caching::Discard)?,
+            None if let Some(stored) = found.carried() => return search_stored(stored),
             None => {
                 let stored = &mut [0; STACK_BYTES][..leaf.stored_bytes as usize];
                 self.read(&extent.file, address.1, stored)?;
