@@ -102,12 +102,9 @@ impl Copies {
         }
     }
 
-    /// Drops deletions and placeholders. Returns how many of them came before the first row.
-    pub fn keep_rows(&mut self) -> usize {
-        let is_row = |slot: &Slot| slot.stamp != Entry::UNSEEN && slot.op != Op::Delete;
-        let passed = self.slots.iter().take_while(|slot| !is_row(slot)).count();
-        self.slots.retain(is_row);
-        passed
+    /// Drops deletions and placeholders.
+    pub fn keep_rows(&mut self) {
+        self.slots.retain(|slot| slot.stamp != Entry::UNSEEN && slot.op != Op::Delete);
     }
 
     pub fn keep_keys(&mut self, mut is_wanted: impl FnMut(&[u8]) -> bool) {

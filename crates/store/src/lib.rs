@@ -15,7 +15,7 @@
 //!   no manifest that could be on the disk, and no reader, refers to it.
 //! - Nothing that is read from the base is used before its checksum has been verified.
 //!
-//! Lock order: the list of layers, then one layer's contents, then the runs of deleted keys. The
+//! Lock order: the list of layers, then one layer's contents, then the gaps. The
 //! newest layer's lock is never held across a read of the base, because that read may wait for the
 //! disk while a commit waits for the lock.
 
@@ -26,10 +26,10 @@ mod batch;
 mod budget;
 mod chains;
 mod copies;
-mod dead_runs;
 mod estimate;
 mod filter;
 pub mod format1;
+mod gaps;
 mod key;
 mod layer;
 mod merge;

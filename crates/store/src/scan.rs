@@ -5,7 +5,6 @@ use wakeline_types::{CommitNo, Result, world};
 
 use crate::base::Caching;
 use crate::copies::Copies;
-use crate::dead_runs::LONG_RUN_KEYS;
 use crate::key::PREFIX_BYTES;
 use crate::merge::{Merge, Source, directed};
 use crate::store::Layer;
@@ -58,23 +57,21 @@ pub struct Scan {
     folded: Copies,
     /// A scan fills the cache only at its start, so that a long one leaves the cache as it was.
     caching: Caching,
-    /// The scan's whole range, and the number of keys that it has passed. This is kept only until a
-    /// forward scan finds its first row, so that the scan can record a run of deleted keys.
-    opening: Option<(KeyRange, usize)>,
+    has_read: bool,
 }
 
 impl Scan {
     pub fn new(range: KeyRange, direction: Direction) -> Scan {
         Scan {
-            opening: (direction == Direction::Forward).then(|| (range.clone(), 0)),
             remaining: range,
             direction,
-            batch_keys: FIRST_BATCH_KEYS,
+            batch_keys: world::threshold(FIRST_BATCH_KEYS),
             rows: Copies::default(),
             next_row: 0,
             recent: Copies::default(),
             folded: Copies::default(),
             caching: Caching::KeepIfHot,
+            has_read: false,
         }
     }
 
@@ -99,33 +96,54 @@ impl Scan {
     /// Reads the next batch. The work is bounded, so a batch may have no rows although the range
     /// has more.
     pub fn read_batch(&mut self, store: &Store, view: View<'_>) -> Result<()> {
-        let Some((whole, passed)) = self.opening.take() else {
-            return self.merge_batch(store, view).map(drop);
-        };
-        // Runs of deleted keys describe committed data, so they apply only to a range in which the
-        // reader has not written.
+        // Most scans end within their first batch, so only the later ones look for gaps.
+        if !std::mem::replace(&mut self.has_read, true) {
+            return self.merge_batch(store, view);
+        }
+        // Gaps describe committed data, so they apply only to a range in which the reader has not written.
         let is_as_committed = |range: &KeyRange| {
             view.own.map_or(Ok(true), |(set, _)| set.read().touches(range).map(|touches| !touches))
         };
-        if let Some(dead) = store.dead_runs.from(&self.remaining.start, view.snapshot)
-            && is_as_committed(&dead)?
+        while self.needs_batch()
+            && let Some(gap) =
+                store.gaps.at_start_of(&self.remaining, self.direction, view.snapshot)
+            && is_as_committed(&gap)?
         {
-            self.remaining.start = dead.end.min(self.remaining.end.clone());
+            self.jump_to(if self.direction == Direction::Forward { gap.end } else { gap.start });
         }
-        let passed = passed + self.merge_batch(store, view)?;
-        let first_row = match self.rows.get(0) {
-            Some(row) => Key::new(row.key),
-            None if self.needs_batch() => {
-                self.opening = Some((whole, passed));
-                return Ok(());
-            }
-            None => whole.end.clone(),
+        let unread = self.remaining.clone();
+        self.merge_batch(store, view)?;
+        if !self.rows.is_empty() || self.remaining.is_empty() {
+            return Ok(());
+        }
+        let passed = match self.direction {
+            Direction::Forward => unread.to(self.remaining.clone(), false),
+            Direction::Backward => unread.from(self.remaining.clone(), false),
         };
-        let dead = KeyRange { start: whole.start.clone(), end: first_row };
-        if passed >= world::threshold(LONG_RUN_KEYS) && is_as_committed(&dead)? {
-            store.dead_runs.note(whole, dead.end, view.snapshot);
+        if !is_as_committed(&passed)? {
+            return Ok(());
         }
-        Ok(())
+        store.gaps.note(&passed, view.snapshot, |snapshot| {
+            Scan::new(passed.clone(), self.direction).finds_row(store, View::committed(snapshot))
+        })
+    }
+
+    fn finds_row(mut self, store: &Store, view: View<'_>) -> Result<bool> {
+        while self.needs_batch() {
+            self.merge_batch(store, view)?;
+        }
+        Ok(self.next_row().is_some())
+    }
+
+    /// Leaves out the keys that come before `bound`. The next batch is small again, as the scan may soon have
+    /// what it wants.
+    fn jump_to(&mut self, bound: Key) {
+        let KeyRange { start, end } = &mut self.remaining;
+        match self.direction {
+            Direction::Forward => *start = bound.max(start.clone()),
+            Direction::Backward => *end = bound.min(end.clone()),
+        }
+        self.batch_keys = world::threshold(FIRST_BATCH_KEYS);
     }
 
     /// Drops the rows that `tails` does not want from a batch that has just been read. If its last row is one of
@@ -133,21 +151,15 @@ impl Scan {
     ///
     /// So a skip scan seeks about once for each head if there are few, and reads on if there are many.
     pub fn skip(&mut self, tails: &Tails) {
-        let KeyRange { start, end } = &mut self.remaining;
         let last = self.rows.last();
-        if let Some(bound) = last.and_then(|last| tails.end_of_gap(last.key, self.direction)) {
-            match self.direction {
-                Direction::Forward => *start = bound.max(start.clone()),
-                Direction::Backward => *end = bound.min(end.clone()),
-            }
-            self.batch_keys = FIRST_BATCH_KEYS;
+        if let Some(bound) = last.and_then(|last| tails.end_of_unwanted(last.key, self.direction)) {
+            self.jump_to(bound);
         }
         self.rows.keep_keys(|key| tails.want(key));
     }
 
-    /// Merges all layers into the next batch of rows. Returns the number of keys that it passed
-    /// before the first row.
-    fn merge_batch(&mut self, store: &Store, view: View<'_>) -> Result<usize> {
+    /// Merges all layers into the next batch of rows.
+    fn merge_batch(&mut self, store: &Store, view: View<'_>) -> Result<()> {
         let direction = self.direction;
         let snapshot = view.snapshot.0;
         let layers = store.layers();
@@ -181,11 +193,11 @@ impl Scan {
         if merge.is_empty() {
             std::mem::swap(&mut self.rows, &mut self.folded);
             self.remaining = rest;
-            return Ok(self.rows.keep_rows());
+            self.rows.keep_rows();
+            return Ok(());
         }
         merge.advance(self.folded.source())?;
         self.rows.clear();
-        let mut passed = 0;
         while let Some(versions) = merge.next_key()? {
             let visible = |entry: &&Entry<'_>| {
                 (1..=snapshot).contains(&entry.stamp) || entry.stamp == u64::MAX
@@ -194,15 +206,14 @@ impl Scan {
             if let Some(row) = newest.filter(|entry| entry.op != Op::Delete) {
                 self.rows.push(*row);
             }
-            passed += usize::from(self.rows.is_empty());
             keys_left -= 1;
             if keys_left == 0 || self.rows.bytes() >= MAX_BATCH_BYTES {
                 self.remaining = direction.split(&self.remaining, versions[0].key).1;
-                return Ok(passed);
+                return Ok(());
             }
         }
         self.remaining = rest;
-        Ok(passed)
+        Ok(())
     }
 
     /// Copies a batch out of the base: for each key, its newest version in the snapshot, or a

@@ -10,7 +10,7 @@ use wakeline_types::{CommitNo, Lsn, Oid, Result, disk};
 
 use crate::base::{Base, Caching, Compaction, Fold};
 use crate::budget::Budget;
-use crate::dead_runs::DeadRuns;
+use crate::gaps::Gaps;
 use crate::key::PREFIX_BYTES;
 use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source};
@@ -98,7 +98,7 @@ pub struct Store {
     /// The layers, newest first. Small commits are copied into the first layer. The others never
     /// change.
     layers: RwLock<Arc<[Arc<Layer>]>>,
-    pub(crate) dead_runs: DeadRuns,
+    pub(crate) gaps: Gaps,
     /// How many commits have been published. Each counts once it can be read.
     pub(crate) published: AtomicU64,
 }
@@ -127,7 +127,7 @@ impl Store {
             budget,
             spills: SpillDirectory::new(&data_directory.join(DIRECTORY)).into(),
             layers: RwLock::new([Layer::empty()].into()),
-            dead_runs: DeadRuns::default(),
+            gaps: Gaps::default(),
             published: 0.into(),
         }
     }
@@ -165,22 +165,22 @@ impl Store {
     pub fn publish(&self, commit: CommitNo, set: &SharedWriteSet) -> Result<()> {
         let writes = set.read();
         if writes.is_large() {
-            self.dead_runs.publish_large(commit);
             writes.release_charge();
             self.push_front(Some(Layer::Transaction(commit, set.clone())));
+            self.gaps.publish_large(commit);
             self.published.fetch_add(1, Ordering::AcqRel);
             return Ok(());
         }
-        self.dead_runs.publish(commit, |range| writes.first_row_in(range))?;
         let net =
             writes.net_in(&KeyRange::everything(), Direction::Forward, Stamp::MAX, commit.0)?;
-        self.copy_into_first_layer(net, writes.killed())
+        self.copy_into_first_layer(net, writes.killed())?;
+        self.gaps.publish(commit, |range| writes.first_row_in(range))
     }
 
     /// Like [`publish`](Self::publish), for a commit that has no write set.
     pub fn publish_batch(&self, commit: CommitNo, batch: &Batch<'_>) -> Result<()> {
-        self.dead_runs.publish(commit, |range| Ok(batch.first_row_in(range)))?;
-        self.copy_into_first_layer(batch.net(commit.0).map(Ok), batch.killed())
+        self.copy_into_first_layer(batch.net(commit.0).map(Ok), batch.killed())?;
+        self.gaps.publish(commit, |range| Ok(batch.first_row_in(range)))
     }
 
     fn copy_into_first_layer<'a>(

@@ -22,7 +22,7 @@ impl Tails {
     }
 
     /// If `key` is not wanted, returns its head, and how many of the ranges lie before its tail.
-    fn gap_of<'k>(&self, key: &'k [u8]) -> Option<(&'k [u8], usize)> {
+    fn miss<'k>(&self, key: &'k [u8]) -> Option<(&'k [u8], usize)> {
         let tail = (self.tail_of)(&key[PREFIX_BYTES..])?;
         let head = &key[..key.len() - tail.len()];
         let tail = Space::of(key).key(tail);
@@ -32,12 +32,12 @@ impl Tails {
     }
 
     pub(crate) fn want(&self, key: &[u8]) -> bool {
-        self.gap_of(key).is_none()
+        self.miss(key).is_none()
     }
 
     /// If `key` is not wanted, returns where the unwanted keys that share its head end, going in `direction`.
-    pub(crate) fn end_of_gap(&self, key: &[u8], direction: Direction) -> Option<Key> {
-        let (head, passed) = self.gap_of(key)?;
+    pub(crate) fn end_of_unwanted(&self, key: &[u8], direction: Direction) -> Option<Key> {
+        let (head, passed) = self.miss(key)?;
         let within_head = |bound: &Key| Key::new(&[head, bound.row_key()].concat());
         Some(match (direction, self.ranges.split_at(passed)) {
             (Direction::Forward, (_, [next, ..])) => within_head(&next.start),

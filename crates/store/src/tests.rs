@@ -492,27 +492,51 @@ fn a_queue_is_read_from_its_first_row_whatever_is_put_back_and_however_old_the_s
             let snapshot = number.saturating_sub([0, 0, 1, 20][rng.usize(..4)]);
             let found = contents(&store, View::committed(CommitNo(snapshot as u64)));
             assert_eq!(found, history[snapshot], "seed {seed}");
+            let view = View::committed(CommitNo(snapshot as u64));
+            let backward =
+                scan(&store, KeyRange::with_prefix(SPACE, &[]), Direction::Backward, view);
+            assert!(backward.into_iter().rev().eq(found), "seed {seed}");
         }
     }
 }
 
 #[test]
 fn a_scan_steps_over_the_deleted_keys_that_earlier_scans_passed() {
-    let directory = TempDir::new().unwrap();
-    let store = Store::create(directory.path(), BUDGET).unwrap();
-    commit(&store, 1, Op::Insert, rows(5000));
-    commit(&store, 2, Op::Delete, rows(4999));
-    let batches = || {
-        let mut scan = Scan::new(KeyRange::with_prefix(SPACE, &[]), Direction::Forward);
-        let mut count = 0;
-        while scan.needs_batch() {
-            scan.read_batch(&store, View::committed(CommitNo(2))).unwrap();
-            count += 1;
-        }
-        assert_eq!(scan.next_row().unwrap().key, 4999u16.to_be_bytes());
-        count
-    };
-    assert_eq!([batches() > 4, batches() > 4, batches() > 1], [true, true, false]);
+    let key = |number: u16| SPACE.key(&number.to_be_bytes());
+    for direction in [Direction::Forward, Direction::Backward] {
+        let directory = TempDir::new().unwrap();
+        let store = Store::create(directory.path(), BUDGET).unwrap();
+        commit(&store, 1, Op::Insert, rows(30_000));
+        commit(&store, 2, Op::Delete, (1..29_999).map(key));
+        let rows_and_batches = |snapshot| {
+            let mut scan = Scan::new(KeyRange::with_prefix(SPACE, &[]), direction);
+            let (mut rows, mut batches) = (0, 0);
+            while scan.needs_batch() {
+                scan.read_batch(&store, View::committed(CommitNo(snapshot))).unwrap();
+                rows += std::iter::from_fn(|| scan.next_row().map(drop)).count();
+                batches += 1;
+            }
+            (rows, batches)
+        };
+        assert!(matches!(rows_and_batches(2), (2, 15..)));
+        (0..4).for_each(|_| assert_eq!(rows_and_batches(2).0, 2));
+        assert!(matches!(rows_and_batches(2), (2, ..6)), "{:?}", rows_and_batches(2));
+        commit(&store, 3, Op::Insert, [key(15_000)]);
+        assert!(matches!(rows_and_batches(3), (3, ..8)), "{:?}", rows_and_batches(3));
+        assert_eq!(rows_and_batches(1).0, 30_000);
+    }
+}
+
+#[test]
+fn a_row_that_is_committed_while_a_gap_is_being_proven_keeps_it_from_being_noted() {
+    let gaps = crate::gaps::Gaps::default();
+    let range = KeyRange::with_prefix(SPACE, &[]);
+    let known = |snapshot| gaps.at_start_of(&range, Direction::Forward, CommitNo(snapshot));
+    let commit_a_row = |_| gaps.publish(CommitNo(2), |_| Ok(Some(SPACE.key(b"k")))).map(|()| false);
+    gaps.note(&range, CommitNo(1), commit_a_row).unwrap();
+    assert_eq!(known(2), None);
+    gaps.note(&range, CommitNo(1), |snapshot| Ok(snapshot != CommitNo(2))).unwrap();
+    assert_eq!([known(1), known(2)], [None, Some(range.clone())]);
 }
 
 #[test]
