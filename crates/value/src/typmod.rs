@@ -65,6 +65,25 @@ impl Typmod {
         (bits >> 16, ((bits & 0x7ff) ^ 0x400) - 0x400)
     }
 
+    /// Whether every value of `ty` that has this modifier also has `other`, unchanged.
+    pub fn fits_in(self, other: Typmod, ty: Type) -> bool {
+        match ty {
+            _ if self == other => true,
+            Type::Varchar | Type::Numeric | Type::Time | Type::Timestamp | Type::Timestamptz
+                if other.is_none() =>
+            {
+                true
+            }
+            _ if self.is_none() => false,
+            Type::Varchar | Type::Time | Type::Timestamp | Type::Timestamptz => self.0 <= other.0,
+            Type::Numeric => {
+                let [(precision, scale), wanted] = [self, other].map(Typmod::precision_and_scale);
+                precision <= wanted.0 && scale == wanted.1
+            }
+            _ => false,
+        }
+    }
+
     /// What `format_type` gives, such as `character varying(5)[]`.
     pub fn format(self, ty: Type) -> String {
         if let Some(element) = ty.element() {

@@ -101,7 +101,7 @@ pub fn change(
     install(context, old, table)
 }
 
-/// Rewrites the table, converting the column at `place` to a new type and collation.
+/// Gives the column at `place` a new type and collation. That rewrites the table, unless the type is only wider.
 pub fn change_type(
     context: &mut Context,
     old: &Arc<Table>,
@@ -134,10 +134,8 @@ pub fn change_type(
             &SequenceOptions { ty, ..SequenceOptions::default() },
         )?;
     }
-    // Some casts depend on the session's time zone.
-    let is_zoned = |ty| matches!(ty, Type::Timestamptz | Type::TimestamptzArray);
-    let recomputed = using.is_some() || is_zoned(was.ty) != is_zoned(ty);
-    let mut new = Table { recomputed, ..Table::clone(old) };
+    let keeps_values = using.is_none() && is_widened(was, &column);
+    let mut new = Table::clone(old);
     new.columns[place] = column;
     indexes::recompile(context, &mut new)?;
     new.all_indexes().try_for_each(|index| indexes::require_ordered(&new, &index))?;
@@ -146,6 +144,13 @@ pub fn change_type(
         check.condition =
             RowExpression::check(&shape).respelt(context, &check.condition, Spelling::STORED)?;
     }
+    if keeps_values {
+        new.columns[place].missing.clone_from(&was.missing);
+        return context.transaction()?.alter(Object::Table(new.into()));
+    }
+    // Some casts depend on the session's time zone.
+    let is_zoned = |ty| matches!(ty, Type::Timestamptz | Type::TimestamptzArray);
+    new.recomputed = using.is_some() || is_zoned(was.ty) != is_zoned(ty);
     let valid = new.checks.iter().filter(|check| !check.not_valid).cloned().collect();
     let rules = TableRules::bind(context, &Arc::new(Table { checks: valid, ..new.clone() }))?;
     let new = context.transaction()?.rewrite(old, new, |values| {
@@ -153,6 +158,16 @@ pub fn change_type(
         rules.complete(context, None, values)
     })?;
     check_keys_on(context, &new, place)
+}
+
+/// Whether the stored values and keys of the column `old` are, as they are, those of the column `new`.
+fn is_widened(old: &Column, new: &Column) -> bool {
+    let stored_as =
+        |column: &Column| if column.ty == Type::Text { Type::Varchar } else { column.ty };
+    stored_as(old) == stored_as(new)
+        && old.typmod.fits_in(new.typmod, stored_as(old))
+        && (new.domain.is_none() || new.domain == old.domain)
+        && new.foreign == old.foreign
 }
 
 /// Fails if a view or a generated column reads the column at `place`.
