@@ -295,6 +295,16 @@ impl Table {
         })
     }
 
+    /// Stores the names of the `NOT NULL` constraints on the columns that `is_affected` picks. Call it before the table
+    /// or such a column is renamed, since a name that was never stored is derived from theirs.
+    pub fn keep_not_null_names(&mut self, is_affected: impl Fn(usize) -> bool) {
+        let names: Vec<_> =
+            self.not_null_names().filter(|(place, _)| is_affected(*place)).collect();
+        for (place, name) in names {
+            self.columns[place].not_null_name = Some(name);
+        }
+    }
+
     /// The names of the table's indexes, including the primary key's. No other relation in the
     /// schema can have one of these names.
     pub fn index_names(&self) -> impl Iterator<Item = &str> {

@@ -152,6 +152,11 @@ fn rename_all(
         let entry = changed.entry(object.id()).or_insert_with(|| object.clone());
         let names =
             renaming.apply(object.id(), [object.schema().unwrap_or_default(), object.name()]);
+        if let Object::Table(table) = entry
+            && table.name != names[1]
+        {
+            Arc::make_mut(table).keep_not_null_names(|_| true);
+        }
         entry
             .names_mut()
             .into_iter()
@@ -198,7 +203,11 @@ fn rename_column(context: &Context, mut object: Object, column: &Name, to: &str)
         );
     }
     match &mut object {
-        Object::Table(table) => to.clone_into(&mut Arc::make_mut(table).columns[position].name),
+        Object::Table(table) => {
+            let table = Arc::make_mut(table);
+            table.keep_not_null_names(|place| place == position);
+            to.clone_into(&mut table.columns[position].name);
+        }
         Object::View(view) => {
             to.clone_into(&mut Arc::make_mut(view).columns[position].name);
             object = restated(context, object, Spelling::STORED)?;
