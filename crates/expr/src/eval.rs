@@ -32,9 +32,11 @@ pub trait Environment {
 /// results. Each value also has its own limit, but a row can have very many values.
 const ROW_BYTES_MAX: usize = 1 << 30;
 
-/// A constant result that is larger than this is computed for each row, rather than kept in the
-/// plan.
+/// A constant result is kept in the plan if it takes at most this many bytes, and this many more for each byte of
+/// the constants that it is computed from. A larger one is computed for each row, so that a short statement
+/// cannot hold much memory.
 const FOLDED_BYTES_MAX: usize = 2048;
+const FOLDED_GROWTH_MAX: usize = 32;
 
 type Arguments = SmallVec<[Value; 3]>;
 
@@ -101,8 +103,19 @@ impl Expr {
     /// Evaluates the parts of the tree that depend only on constants. A part that raises a data
     /// exception is left unchanged, because it may never be evaluated for any row.
     pub fn fold(&mut self, environment: &mut dyn Environment) -> Result<()> {
+        self.fold_counting(environment, &mut 0)
+    }
+
+    /// Adds the size of the constants that the tree had before it was folded to `written_bytes`.
+    fn fold_counting(
+        &mut self,
+        environment: &mut dyn Environment,
+        written_bytes: &mut usize,
+    ) -> Result<()> {
+        let counted_before = *written_bytes;
+        *written_bytes += self.as_constant().map_or(0, Value::memory_bytes);
         for operand in self.operands_mut() {
-            operand.fold(environment)?;
+            operand.fold_counting(environment, written_bytes)?;
         }
         let operands = self.operands();
         if operands.is_empty()
@@ -111,12 +124,13 @@ impl Expr {
         {
             return Ok(());
         }
+        let bytes_max = FOLDED_BYTES_MAX + FOLDED_GROWTH_MAX * (*written_bytes - counted_before);
         environment.backend().check()?;
         let is_literal = matches!(&self.kind, ExprKind::Cast(from, _) if from.ty == Type::Unknown);
         match self.eval(&[], environment) {
             // A literal that is wrong is so for every row.
             Err(error) if is_literal => return Err(error),
-            Ok(value) if value.memory_bytes() > FOLDED_BYTES_MAX => {}
+            Ok(value) if value.memory_bytes() > bytes_max => {}
             Ok(value) => self.kind = ExprKind::Constant(value),
             Err(error) if error.code.is_data_exception() => {}
             Err(error) => return Err(error),

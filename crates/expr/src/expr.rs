@@ -44,8 +44,9 @@ pub enum ExprKind {
     Not(Box<Expr>),
     And(Vec<Expr>),
     Or(Vec<Expr>),
-    /// `IN` a list of constants, which are sorted and distinct, with any null last.
-    In(Box<Expr>, Vec<Value>),
+    /// `IN` a list of constants, which are sorted and distinct, with any null last. The list is shared,
+    /// since a join copies the plan of its lookup for each row.
+    In(Box<Expr>, Arc<[Value]>),
     /// `ANY` or `ALL`, with its left operand and its array.
     Quantified(Box<[Expr; 2]>, Box<Quantifier>),
     /// Alternating conditions and results, followed by the result if no condition holds.

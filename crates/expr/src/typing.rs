@@ -201,7 +201,7 @@ impl Expr {
     pub fn one_of(self, mut members: Vec<Value>) -> Expr {
         members.sort_by(Value::compare);
         members.dedup_by(|a, b| a.compare(b).is_eq());
-        Expr::boolean(ExprKind::In(Box::new(self), members))
+        Expr::boolean(ExprKind::In(Box::new(self), members.into()))
     }
 
     /// `NULLIF(self, excluded)`. Its result is the value as it was converted for the comparison.

@@ -24,7 +24,7 @@ use crate::context::Context;
 use crate::functions::{
     SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction, domain_value_call, provider_of,
 };
-use crate::plan::{AggregateCall, SetCall};
+use crate::plan::{AggregateCall, Planner, SetCall};
 
 /// Binds the expressions of one query. It also collects their aggregate, window and set-returning
 /// calls, which need plan nodes of their own.
@@ -272,8 +272,20 @@ impl<'a> Binder<'a> {
             Composite::Array => Expr::array(operands, None, style),
             Composite::Row => Ok(Expr::row(operands)),
             Composite::Quantified { symbol, all } => {
-                operands.remove(0).quantified(symbol, *all, operands.remove(0), style)
+                let (left, array) = (operands.remove(0), operands.remove(0));
+                left.quantified(symbol, *all, self.computed_array(array), style)
             }
+        }
+    }
+
+    /// Computes an array that depends only on constants, such as `$1::bigint[]`, so that `= ANY` can search it. A
+    /// stored expression is kept as it was written.
+    fn computed_array(&self, array: Expr) -> Expr {
+        let known =
+            self.nesting.as_ref().and_then(|_| Planner::new(self.context).known_value(&array));
+        match known {
+            Some(value @ Value::Array(_)) => Expr::constant(value, array.ty),
+            _ => array,
         }
     }
 

@@ -17,7 +17,7 @@ use super::scan::TableScan;
 use super::stream::Project;
 use super::{Operator, Row, Rows, fold_all, start};
 use crate::context::Context;
-use crate::plan::{Action, Demand, Gauge, Planner, Target, conjuncts};
+use crate::plan::{Action, Gauge, Target};
 use crate::rules::Rules;
 
 pub fn start_change(
@@ -86,17 +86,12 @@ struct Matches {
 impl Matches {
     fn open(context: &mut Context, target: Target) -> Result<Matches> {
         let Target { mut scan, guard, filter, others, gauge } = target;
-        let may_match = guard.map_or(Ok(true), |guard| guard.holds(&[], context))?;
+        let mut may_match = guard.map_or(Ok(true), |guard| guard.holds(&[], context))?;
         let filter = filter.map(|it| Condition::new(context, it)).transpose()?;
         let mut others = others.map(|search| Matcher::new(context, *search)).transpose()?;
         if let Some(others) = others.as_mut().filter(|_| may_match) {
-            let mut conditions = others.key_conditions(context)?;
-            if !conditions.is_empty() {
-                conditions.extend(conjuncts(filter.as_ref().map(|it| it.expr().clone())));
-                scan = Planner::new(context)
-                    .choose_access(scan, &conditions, &Demand::default())?
-                    .scan;
-            }
+            may_match =
+                others.narrow_outer(context, &mut scan, filter.as_ref().map(Condition::expr))?;
         }
         gauge.iter().for_each(|gauge| gauge.count_loop());
         Ok(Matches {

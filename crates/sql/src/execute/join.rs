@@ -1,16 +1,18 @@
 //! Joins. Each returns its rows in the order of the outer side, but for the unmatched inner rows of a full
 //! join, which come last.
 
-use wakeline_expr::{Expr, ExprKind};
+use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::{Value, set_width};
 
+use super::hints::outer_hints;
 use super::spill::{Hash, HashTable, HashTableBuilder, Probe};
+use super::stream::Blocking;
 use super::{Operator, Row, Rows, fold_all, set_first, start};
 use crate::context::Context;
-use crate::plan::{Hashing, Join, Lookup, Plan, Search};
+use crate::plan::{Hashing, Join, Lookup, Plan, Planner, Scan, Search};
 
-pub struct Joined {
+struct Joined {
     /// `None` once the outer side is exhausted.
     outer: Option<Rows>,
     outer_row: Row,
@@ -21,18 +23,36 @@ pub struct Joined {
     matched: Option<bool>,
 }
 
-impl Joined {
-    pub fn open(context: &mut Context, join: Join) -> Result<Joined> {
-        let Join { outer, outer_width, keeps_outer, search, .. } = join;
-        Ok(Joined {
+/// The plan of a join can only guess at the values of its inner rows. So if it compares them all with each row of a
+/// large table, they are read first, and may narrow the scan of that table.
+pub fn start_join(context: &mut Context, mut join: Join) -> Result<Rows> {
+    /// A scan that costs less than this is not worth planning again.
+    const NARROWED_COST_MIN: f64 = 2000.0;
+    let compares_all = join.search.hashing.as_ref().is_some_and(|it| it.inner_keys.is_empty());
+    let is_costly = |(scan, _): (&mut Scan, _)| {
+        scan.order.presorted == 0 && scan.estimate.cost > NARROWED_COST_MIN
+    };
+    let may_narrow =
+        compares_all && !join.keeps_outer && join.outer.filtered_scan_mut().is_some_and(is_costly);
+    let open = move |context: &mut Context| -> Result<Rows> {
+        let Join { mut outer, outer_width, keeps_outer, search, .. } = join;
+        let mut matcher = Matcher::new(context, search)?;
+        if let Some((scan, filter)) = outer.filtered_scan_mut().filter(|_| may_narrow)
+            && !matcher.narrow_outer(context, scan, filter)?
+        {
+            outer = Plan::Values(Vec::new());
+        }
+        Ok(Box::new(Joined {
             outer: Some(start(context, outer)?),
             outer_row: Row::new(),
             outer_width,
             keeps_outer,
-            matcher: Matcher::new(context, search)?,
+            matcher,
             matched: None,
-        })
-    }
+        }))
+    };
+    // The inner side may change data, so it must not run before the statement's first row is asked for.
+    if may_narrow { Ok(Blocking::rows(open)) } else { open(context) }
 }
 
 impl Operator for Joined {
@@ -106,27 +126,22 @@ impl Matcher {
         })
     }
 
-    /// For a hash join that fits in memory, an `IN` condition for each outer key that lists the inner
-    /// side's values. Every outer row with a match satisfies these, so they can restrict the outer scan.
-    pub fn key_conditions(&mut self, context: &mut Context) -> Result<Vec<Expr>> {
+    /// If the inner rows fit in memory, has the outer `scan` read only the keys that they can match. Returns
+    /// false if they can match none.
+    pub fn narrow_outer(
+        &mut self,
+        context: &mut Context,
+        scan: &mut Scan,
+        filter: Option<&Expr>,
+    ) -> Result<bool> {
         if self.search.lookup.is_none() {
             self.build(context)?;
         }
-        let table = self.table.as_ref().filter(|table| table.is_in_memory());
-        let Some((hashing, table)) = self.search.hashing.as_ref().zip(table) else {
-            return Ok(Vec::new());
+        let Some(table) = self.table.as_ref().filter(|table| table.is_in_memory()) else {
+            return Ok(true);
         };
-        let among = |(outer, inner): (&Expr, &Expr)| {
-            let (mut probe, mut row, mut values) = (Probe::default(), Row::new(), Row::new());
-            table.seek(&mut probe, None);
-            while table.next(&mut probe, 0, &mut row)?.is_some() {
-                values.push(inner.eval(&row, context)?);
-            }
-            values.sort_by(Value::compare);
-            values.dedup_by(|a, b| a.compare(b).is_eq());
-            Ok(Expr::boolean(ExprKind::In(outer.clone().into(), values)))
-        };
-        hashing.outer_keys.iter().zip(&hashing.inner_keys).map(among).collect()
+        let hints = outer_hints(context, &self.search, table, scan.wanted.len())?;
+        Planner::new(context).narrow(scan, filter, hints)
     }
 
     #[inline]

@@ -48,9 +48,10 @@ impl Keys {
         self.first.len() == 0
     }
 
-    /// The values in one column, unless the rows were too many for the budget.
-    pub fn values_in_memory(&self, column: usize) -> Option<Row> {
-        let values = self.first.keys().map(|row| row[column].clone());
+    /// The values in some columns, unless the rows were too many for the budget.
+    pub fn values_in_memory(&self, columns: &[usize]) -> Option<Vec<Row>> {
+        let values =
+            self.first.keys().map(|row| columns.iter().map(|it| row[*it].clone()).collect());
         self.overflow.is_none().then(|| values.collect())
     }
 

@@ -13,6 +13,7 @@ mod distinct;
 mod fallback;
 mod group;
 mod hashed;
+mod hints;
 mod join;
 mod keys;
 mod lock;
@@ -73,7 +74,7 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         Plan::Sequence(sequence) => {
             Box::new(stream::Shared { rows: [sequence_row(context, &sequence)?].into(), next: 0 })
         }
-        Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
+        Plan::Join(join) => join::start_join(context, *join)?,
         Plan::CteScan(table) => with::read(context, &table)?,
         Plan::Hashed(rows) => Box::new(hashed::Matching::open(context, &rows)?),
         Plan::Recursion(recursion) => Box::new(with::RecursiveUnion::open(context, *recursion)?),
@@ -120,7 +121,10 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         }
         Plan::Group { input, mut keys, mut aggregates, sorted_by } => {
             fold_all(context, &mut keys)?;
-            aggregates.iter_mut().try_for_each(|call| fold_all(context, &mut call.arguments))?;
+            for call in &mut aggregates {
+                fold_all(context, &mut call.arguments)?;
+                fold_all(context, call.filter.as_mut_slice())?;
+            }
             runs::for_each_run(start(context, *input)?, sorted_by, context, move |context, run| {
                 Box::new(group::Groups::new(context, run, keys.clone(), aggregates.clone()))
             })

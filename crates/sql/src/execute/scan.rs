@@ -44,7 +44,7 @@ impl TableScan {
     fn find_ranges(&mut self, context: &mut Context) -> Result<()> {
         let access = self.access();
         let among = match &access.next_key {
-            NextKey::Among(subquery, column) => key_values(context, subquery, *column)?,
+            NextKey::Among(subquery, columns) => key_values(context, subquery, columns)?,
             _ => None,
         };
         let keys = self.scan.keys(access.index);

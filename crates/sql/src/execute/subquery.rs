@@ -60,14 +60,14 @@ pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) ->
     }
 }
 
-/// The values in one column of a subquery's key set, unless they are too many for memory.
+/// The values in some columns of a subquery's key set, unless they are too many for memory.
 pub fn key_values(
     context: &mut Context,
     subquery: &Subquery,
-    column: usize,
-) -> Result<Option<Row>> {
+    columns: &[usize],
+) -> Result<Option<Vec<Row>>> {
     let CachedResult::Keys(keys) = &*cached(context, subquery)? else { return Ok(None) };
-    Ok(keys.values_in_memory(column))
+    Ok(keys.values_in_memory(columns))
 }
 
 /// Counts a run of a correlated subquery. Returns whether its key set is there already, or would by now

@@ -113,8 +113,8 @@ pub enum NextKey {
     Like(Expr),
     /// That column and some after it, taken as a row, compare so with these values.
     Beyond(Comparison, Vec<Expr>),
-    /// It is among the values in this column of a subquery's key set.
-    Among(Rc<Subquery>, usize),
+    /// That column and some after it, taken as a row, are among the values in these columns of a subquery's key set.
+    Among(Rc<Subquery>, Vec<usize>),
 }
 
 /// What the entries of an index hold, as expressions of the table's row.
@@ -234,14 +234,11 @@ impl Scan {
             .any(|key| !key.is_empty() && key.iter().all(is_given))
     }
 
-    /// Uses the key of which `conditions` fix the most. This needs no estimates, and so suits the checks
-    /// that are planned again for every row.
-    pub fn by_longest_key(self, conditions: &[Expr]) -> Scan {
+    /// A key that uses all of `conditions`, if there is one. Choosing it needs no estimates.
+    pub(super) fn exact_access(&self, conditions: &[Expr]) -> Option<Access> {
         let conditions: Vec<_> = conditions.iter().collect();
-        let accesses = self.accesses(&conditions).map(|(access, _)| access);
-        let best =
-            accesses.min_by_key(|it| std::cmp::Reverse((self.is_unique(it), it.prefixes.len())));
-        Scan { access: best.unwrap_or_default(), ..self }
+        let exact = self.accesses(&conditions).find(|(_, unused)| unused.is_empty());
+        exact.map(|(access, _)| access)
     }
 }
 
@@ -252,7 +249,10 @@ impl Access {
 
     /// How many columns have one value in each range.
     pub(super) fn fixed_columns(&self) -> usize {
-        self.prefixes.len() + usize::from(matches!(self.next_key, NextKey::Among(..)))
+        match &self.next_key {
+            NextKey::Among(_, columns) => self.prefixes.len() + columns.len(),
+            _ => self.prefixes.len(),
+        }
     }
 
     pub(super) fn is_limited(&self) -> bool {

@@ -45,7 +45,7 @@ pub fn take_guard(conditions: &mut Vec<Expr>) -> Option<Expr> {
 pub fn size_in_bytes(expr: &Expr) -> usize {
     let values = match &expr.kind {
         ExprKind::Constant(value) => std::slice::from_ref(value),
-        ExprKind::In(_, members) => members,
+        ExprKind::In(_, members) => &members[..],
         _ => &[],
     };
     size_of::<Expr>()

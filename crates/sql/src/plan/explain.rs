@@ -364,7 +364,13 @@ impl<'a> Explainer<'a> {
             NextKey::Like(pattern) => {
                 conditions.push(format!("({} ~~ {})", names.show(&rest[0]), names.show(pattern)));
             }
-            NextKey::Among(..) => conditions.push(format!("({} IN SubPlan)", names.show(&rest[0]))),
+            NextKey::Among(_, columns) => {
+                conditions.extend(
+                    rest[..columns.len()]
+                        .iter()
+                        .map(|it| format!("({} IN SubPlan)", names.show(it))),
+                );
+            }
             NextKey::Within(bounds) => conditions.extend(bounds.iter().map(|it| {
                 format!(
                     "({} {} {})",

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use wakeline_expr::Expr;
 
-use super::{Correlation, Estimate, Gauge, Plan, Scan, conjuncts};
+use super::{Correlation, Estimate, Gauge, Plan, Scan};
 use crate::ast::JoinKind;
 
 #[derive(Clone)]
@@ -94,17 +94,4 @@ pub struct Target {
     /// changed. The statement's expressions read the row's columns followed by its first match.
     pub others: Option<Box<Search>>,
     pub gauge: Option<Rc<Gauge>>,
-}
-
-impl Target {
-    /// The rows that have some key, for checking a constraint.
-    pub fn by_key(scan: Scan, filter: Option<Expr>) -> Target {
-        Target {
-            scan: scan.by_longest_key(&conjuncts(filter.clone())),
-            guard: None,
-            filter,
-            others: None,
-            gauge: None,
-        }
-    }
 }

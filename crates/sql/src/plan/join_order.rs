@@ -30,6 +30,10 @@ const CHOSEN_START_INPUTS_MAX: usize = 64;
 const CLEARLY_CHEAPER: f64 = 0.8;
 /// What a joined row is taken to cost the joins that come later.
 const LATER_COST: f64 = 10.0;
+/// Testing this many rows in memory costs about as much as one lookup.
+const FEW_ROWS: f64 = 100.0;
+/// An input that costs more than this may be a large table, of which the few rows are only a guess.
+const FEW_ROWS_COST: f64 = 2000.0;
 
 impl Planner<'_> {
     pub(super) fn join(&self, mut join: WrittenJoin, request: Request) -> Result<Planned> {
@@ -97,8 +101,10 @@ impl Planner<'_> {
             let joins = Joins::new(self, graph, &Vec::from_iter(0..width + others_width))?;
             let [own, others] = [0, 1].map(|index| joins.wholes[index].estimate);
             let mut step = joins.step(1, &[true, false], own)?;
-            // The keys in a hash table can spare most of the scan of the changed table.
-            step.lookup.take_if(|_| others.cost < own.cost && step.has_keys);
+            // The rows in a hash table can narrow the scan of the changed table. Without keys that table is searched
+            // whole for each row, so it must be small.
+            let is_small = others.rows <= FEW_ROWS && others.cost <= FEW_ROWS_COST;
+            step.lookup.take_if(|_| others.cost < own.cost && (step.has_keys || is_small));
             let mut found = joins.search(&step, &|place| place);
             let mut tested = conjuncts(found.condition.take());
             tested.extend_from_slice(&joins.graph.last);

@@ -56,7 +56,7 @@ impl NextKey {
         may_use_subquery: bool,
     ) -> NextKey {
         let column = &keys[0];
-        let among = |it: &Expr| among(it, column).filter(|_| may_use_subquery);
+        let among = |it: &Expr| among(it, keys).filter(|_| may_use_subquery);
         take_first(conditions, among)
             .or_else(|| take_first(conditions, |it| beyond(it, keys)))
             .or_else(|| take_first(conditions, |it| like(it, column)))
@@ -90,16 +90,15 @@ fn take_bounds(conditions: &mut Vec<&Expr>, column: &Expr) -> Option<NextKey> {
     (!bounds.is_empty()).then_some(NextKey::Within(bounds))
 }
 
-/// Matches `column IN (query)`, and an `EXISTS` that comes to the same.
-fn among(condition: &Expr, column: &Expr) -> Option<NextKey> {
+/// Matches `(a, b) IN (query)` where some of those columns begin `keys`, and an `EXISTS` that comes to the same.
+fn among(condition: &Expr, keys: &[Expr]) -> Option<NextKey> {
     let ExprKind::Subquery(nested, operands) = &condition.kind else { return None };
     let subquery = nested.0.clone().downcast::<Subquery>().ok()?;
-    let place = subquery.key_set.as_ref()?.sought.iter().position(|sought| {
-        let mut sought = sought.clone();
-        inline_columns(&mut sought, operands);
-        sought.kind == column.kind
-    })?;
-    Some(NextKey::Among(subquery, place))
+    let mut sought = subquery.key_set.as_ref()?.sought.clone();
+    sought.iter_mut().for_each(|it| inline_columns(it, operands));
+    let place_of = |key: &Expr| sought.iter().position(|it| it.kind == key.kind);
+    let places: Vec<_> = keys.iter().map_while(place_of).collect();
+    (!places.is_empty()).then_some(NextKey::Among(subquery, places))
 }
 
 /// Matches a comparison of rows, such as `(a, b) > (1, 2)`, whose columns begin as `keys` do.

@@ -18,6 +18,7 @@ mod join_graph;
 mod join_inference;
 mod join_order;
 mod key_conditions;
+mod late;
 mod nested;
 mod order;
 mod planner;
@@ -146,6 +147,16 @@ impl Plan {
     /// Takes the plan, and leaves one that has no rows.
     pub fn take(&mut self) -> Plan {
         std::mem::replace(self, Plan::Values(Vec::new()))
+    }
+
+    /// If this plan only reads a table, its scan and its filter.
+    pub fn filtered_scan_mut(&mut self) -> Option<(&mut Scan, Option<&Expr>)> {
+        match self {
+            Plan::Scan(scan) => Some((scan, None)),
+            Plan::Filter(input, filter) => Some((input.filtered_scan_mut()?.0, Some(filter))),
+            Plan::Measured(input, _) => input.filtered_scan_mut(),
+            _ => None,
+        }
     }
 
     fn sort_limit(

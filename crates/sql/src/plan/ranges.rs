@@ -19,7 +19,7 @@ impl Access {
     pub fn ranges(
         &self,
         keys: &[Expr],
-        among: Option<Row>,
+        among: Option<Vec<Row>>,
         environment: &mut dyn Environment,
     ) -> Result<Vec<KeyFilter>> {
         let mut ranges = vec![KeyFilter::ALL];
@@ -46,8 +46,7 @@ impl Access {
         }
         let mut endings = match (&self.next_key, among) {
             (NextKey::Any, _) | (NextKey::Among(..), None) => return Ok(ranges),
-            (NextKey::Among(..), Some(values)) => {
-                let rows = values.into_iter().map(|value| vec![value]).collect();
+            (NextKey::Among(..), Some(rows)) => {
                 return Ok(followed_by(&ranges, &distinct_points(rows, rest)));
             }
             (NextKey::NotNull, _) => vec![KeyFilter::ALL],

@@ -178,14 +178,10 @@ impl Planner<'_> {
         })
     }
 
-    /// If the query computes only `min` and `max` over one table, and a key has each in order, plans a
+    /// If the query computes only `min` and `max` over one table or view, and a key has each in order, plans a
     /// source of just the rows that have those values.
     fn extremes(&self, select: &Select) -> Result<Option<Plan>> {
-        let (Some(Grouping { keys, aggregates, .. }), Plan::Scan(_)) =
-            (&select.grouping, &select.source)
-        else {
-            return Ok(None);
-        };
+        let Some(Grouping { keys, aggregates, .. }) = &select.grouping else { return Ok(None) };
         let order_of = |call: &AggregateCall| match (call.function.body, &call.filter) {
             (Aggregate::Extreme(wanted), None) if call.order.is_empty() => {
                 let descending = wanted == Ordering::Greater;
@@ -198,6 +194,14 @@ impl Planner<'_> {
         let Some(orders) = orders.filter(|_| keys.is_empty() && may_repeat_filter) else {
             return Ok(None);
         };
+        let may_plan_again = match &select.source {
+            Plan::Scan(_) => true,
+            Plan::Select(_) | Plan::Append(_) => self.may_try() && select.source.is_deterministic(),
+            _ => false,
+        };
+        if !may_plan_again {
+            return Ok(None);
+        }
         let wanted = columns_of(orders.iter().map(|key| &key.by));
         let mut firsts = Vec::new();
         for key in orders {

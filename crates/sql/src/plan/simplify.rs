@@ -81,7 +81,7 @@ impl Planner<'_> {
     }
 
     /// The value of an expression of constants alone. One that fails is left to fail when it runs.
-    fn known_value(&self, expr: &Expr) -> Option<Value> {
+    pub fn known_value(&self, expr: &Expr) -> Option<Value> {
         let varies = expr.any(&mut |kind| {
             use ExprKind::{Column, External, Outer, Subject, Subquery};
             matches!(kind, Column(_) | External(..) | Outer(..) | Subject | Subquery(..))

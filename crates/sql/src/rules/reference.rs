@@ -10,7 +10,7 @@ use wakeline_value::{Style, Type, Value};
 
 use crate::context::Context;
 use crate::execute::TableScan;
-use crate::plan::{Scan, Target, all_of};
+use crate::plan::{Planner, Scan, Target};
 
 /// The values of a foreign key's columns, with their types.
 #[derive(Clone, Copy)]
@@ -83,7 +83,7 @@ impl Reference {
                 _ => equal_as_keys([column, value], parent_type, &context.style)?,
             });
         }
-        Ok(Target::by_key(scan.clone(), all_of(conditions)))
+        Planner::new(context).target_by_key(scan.clone(), conditions)
     }
 
     /// Whether the parent exists. If so, its key cannot change until this transaction ends.
