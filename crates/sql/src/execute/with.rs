@@ -127,7 +127,7 @@ impl RecursiveUnion {
     pub fn open(context: &mut Context, recursion: Recursion) -> Result<RecursiveUnion> {
         let Recursion { first, step, working, all } = recursion;
         let current = start(context, first)?;
-        let budget = Budget::new(context);
+        let budget = Budget::beyond_work_mem(context);
         let seen = (!all).then(HashSet::new);
         Ok(RecursiveUnion {
             current,
@@ -149,10 +149,9 @@ impl RecursiveUnion {
         if !is_new || self.budget.spend(context, SEEN_ENTRY_BYTES) {
             return Ok(is_new);
         }
-        let message = "a recursive UNION needs more memory than work_mem and the node allow";
-        Err(Error::new(SqlState::OUT_OF_MEMORY, message).hint(
-            "Check that the recursion ends. Use UNION ALL, or raise work_mem for this session.",
-        ))
+        let message = "a recursive UNION needs more memory than the node has for queries";
+        Err(Error::new(SqlState::OUT_OF_MEMORY, message)
+            .hint("Check that the recursion ends. Use UNION ALL, or raise memory_budget."))
     }
 }
 

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use tempfile::TempDir;
 use wakeline_engine::testing::TestEngine;
-use wakeline_engine::{Engine, Registered};
-use wakeline_settings::SessionSettings;
+use wakeline_engine::{Engine, Registered, Role};
+use wakeline_settings::{SessionSettings, Settings};
 use wakeline_sql::subscriptions::Subscriptions;
 use wakeline_sql::{Host, Output, ReceiverStatus, ResultColumn, STACK_BYTES, Session};
+use wakeline_types::disk::OsDisk;
 use wakeline_types::{BackendKind, Error, Oid, Result};
 use wakeline_value::{Style, Type, Value};
 
@@ -48,6 +49,15 @@ impl Node {
     pub fn start() -> Node {
         let directory = tempfile::tempdir().unwrap();
         Node { engine: TestEngine::primary(directory.path()), directory }
+    }
+
+    pub fn with_memory_budget(bytes: u64) -> Node {
+        let Node { engine, directory } = Node::start();
+        drop(engine);
+        let settings = Settings { memory_budget: bytes, ..Settings::default() };
+        let engine =
+            TestEngine::open_on(Arc::new(OsDisk), directory.path(), settings, Role::Primary);
+        Node { engine, directory }
     }
 
     /// Stops as in a crash, and recovers.

@@ -85,10 +85,13 @@ fn long_flat_statements_work() {
 }
 
 #[test]
-fn a_recursion_that_keeps_its_rows_is_held_to_work_mem() {
-    let node = Node::start();
+fn a_recursion_that_keeps_its_rows_is_held_to_the_nodes_budget_and_not_to_work_mem() {
+    let node = Node::with_memory_budget(16 << 20);
     let mut client = node.connect();
     client.run("SET work_mem = '64kB'");
+    let long = "WITH RECURSIVE r (a, b, c, d, e, f) AS (SELECT g, 1, 1, 1, 1, 1 FROM generate_series(1, 100) g
+                UNION SELECT a + 100, b, c, d, e, f FROM r WHERE a <= 99900) SELECT count(*) FROM r";
+    assert_eq!(client.ask(long), "100000");
     let endless =
         "WITH RECURSIVE r(n) AS (SELECT 1 UNION SELECT n + 1 FROM r) SELECT count(*) FROM r";
     assert_eq!(client.ask(endless), "53200");
@@ -183,14 +186,4 @@ fn long_lists_of_joins_and_with_queries_fit_the_stack() {
             assert_eq!(client.transcript(&query).lines, ["ERROR 54001"]);
         }
     });
-}
-
-#[test]
-fn a_recursive_union_remembers_each_row_in_little_more_than_its_bytes() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run("SET work_mem = '1MB'");
-    let query = "WITH RECURSIVE r (a, b, c, d, e, f) AS (SELECT 1, 1, 1, 1, 1, 1
-                 UNION SELECT a + 1, b, c, d, e, f FROM r WHERE a < 9000) SELECT count(*) FROM r";
-    assert_eq!(client.ask(query), "9000");
 }

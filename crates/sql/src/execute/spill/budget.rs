@@ -29,6 +29,11 @@ impl Budget {
         Budget { used_bytes: 0, limit_bytes, granted_bytes, grant: None }
     }
 
+    /// For what cannot spill. Only the node's memory budget limits it.
+    pub fn beyond_work_mem(context: &Context) -> Budget {
+        Budget { limit_bytes: usize::MAX, ..Budget::new(context) }
+    }
+
     /// Counts `bytes` as held. Returns false if the operator now holds too much.
     #[inline]
     pub fn spend(&mut self, context: &Context, bytes: usize) -> bool {
