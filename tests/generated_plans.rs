@@ -23,11 +23,12 @@ const SCHEMA: &str = "
 /// Every query begins so.
 const WITH: &str =
     "WITH plain AS (SELECT * FROM mid WHERE a <> 11), kept AS MATERIALIZED (SELECT * FROM mid),
-                         limited AS (SELECT * FROM big ORDER BY a, id LIMIT 400)";
+                         limited AS (SELECT * FROM big ORDER BY a, id LIMIT 400),
+                         single (id, a, b, t) AS (SELECT 6, 3 + 4, NULL::int, 'w' || 3)";
 
-const RELATIONS: [&str; 13] = [
+const RELATIONS: [&str; 14] = [
     "big", "big", "mid", "mid", "few", "few", "plain", "kept", "limited", "grouped", "joined",
-    "stacked", "newest",
+    "stacked", "newest", "single",
 ];
 
 struct Generator<'r>(&'r mut Rng);
@@ -121,6 +122,10 @@ impl Generator<'_> {
         let mut on = self.link(left, linked);
         if kind != "FULL" && left.len() + right.len() == 2 && self.0.u8(..6) == 0 {
             on = format!("({on} OR {}) AND {}.id < 90", self.link(left, linked), left[0]);
+        }
+        if kind.is_empty() && left.len() + right.len() == 2 && self.0.u8(..6) == 0 {
+            let [ours, theirs] = [self.column(left), self.column(right)];
+            on = format!("{ours} BETWEEN {theirs} AND {theirs} + 1 AND {linked}.id < 9");
         }
         if self.0.u8(..3) == 0 {
             on += &format!(" AND {}", self.condition(aliases, 0));

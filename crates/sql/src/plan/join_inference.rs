@@ -1,13 +1,38 @@
 //! What follows from the conditions of a join for its single inputs.
 
+use std::collections::HashMap;
+
 use wakeline_expr::{Comparison, Expr, ExprKind};
 
-use super::conditions::{is_harmless, is_repeatable, operands_of_and, place_of};
+use super::conditions::{
+    inline_columns, is_harmless, is_repeatable, operands_of_and, place_of, size_in_bytes,
+};
 use super::join_graph::{Condition, Input, JoinGraph};
 use super::key_conditions::bound;
 use super::{Plan, all_of, columns_of, move_columns};
 
+/// A row of constants is looked for through this many nested queries, and a value in it is copied if its expression
+/// takes at most this many bytes.
+const NESTING_MAX: usize = 8;
+const COPIED_BYTES_MAX: usize = 1 << 10;
+
 impl JoinGraph {
+    /// Writes the values of each input that is one row of constants, as in `WITH params AS (SELECT now())`, into
+    /// the conditions that read them. Call it before [`distribute`](Self::distribute).
+    pub fn inline_constant_rows(&mut self) {
+        let required = self.inputs.iter().filter(|it| !it.is_optional && it.lateral.is_none());
+        let rows = required
+            .filter_map(|it| Some(it.places.clone().zip(it.bound.constant_row(NESTING_MAX)?)));
+        let values: HashMap<usize, Expr> = rows.flatten().collect();
+        if values.is_empty() {
+            return;
+        }
+        for Condition { mut expr, outer_join, .. } in std::mem::take(&mut self.conditions) {
+            inline_values(&mut expr, &values);
+            self.add_conditions(vec![expr], outer_join);
+        }
+    }
+
     /// Call it after [`distribute`](Self::distribute), with the columns that are read of the joined rows.
     pub fn infer(&mut self, wanted: &[usize]) {
         self.find_needless_inputs(wanted);
@@ -61,6 +86,42 @@ impl JoinGraph {
                 self.inputs[index].is_needless = true;
             }
         }
+    }
+}
+
+fn inline_values(expr: &mut Expr, values: &HashMap<usize, Expr>) {
+    match place_of(expr).and_then(|place| values.get(&place)) {
+        Some(value) => expr.kind = value.kind.clone(),
+        None => expr.operands_mut().iter_mut().for_each(|it| inline_values(it, values)),
+    }
+}
+
+impl Plan {
+    /// The values of this bound plan, if it gives exactly one row, which reads no table and is cheap to copy.
+    fn constant_row(&self, levels_left: usize) -> Option<Vec<Expr>> {
+        let levels_left = levels_left.checked_sub(1)?;
+        let row = match self {
+            Plan::Values(rows) if let [row] = &rows[..] => row.clone(),
+            Plan::CteScan(table) => table.query()?.bound.constant_row(levels_left)?,
+            Plan::Select(select)
+                if select.is_row_by_row()
+                    && select.filter.is_none()
+                    && select.grouping.is_none() =>
+            {
+                let source = select.source.constant_row(levels_left)?;
+                let mut outputs = select.outputs.clone();
+                outputs.iter_mut().for_each(|it| inline_columns(it, &source));
+                outputs
+            }
+            _ => return None,
+        };
+        let runs_each_time = |kind: &ExprKind| matches!(kind, ExprKind::Subquery(_, operands) if !operands.is_empty());
+        let is_cheap = |it: &Expr| {
+            it.as_constant().is_some()
+                || size_in_bytes(it) <= COPIED_BYTES_MAX
+                    && !it.any(&mut |kind| runs_each_time(kind))
+        };
+        row.iter().all(|it| is_repeatable(it) && is_cheap(it)).then_some(row)
     }
 }
 

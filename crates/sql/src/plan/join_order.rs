@@ -49,6 +49,7 @@ impl Planner<'_> {
         }
         graph.add_join(join, 0..width);
         graph.add_conditions(conditions, None);
+        graph.inline_constant_rows();
         graph.distribute(&hints);
         graph.infer(&wanted);
         let joins = Joins::new(self, graph, &wanted)?;
@@ -97,6 +98,7 @@ impl Planner<'_> {
             graph.add_input(Plan::Scan(scan.clone().into()), 0..width);
             graph.add_input(others, width..width + others_width);
             graph.add_conditions(conditions, None);
+            graph.inline_constant_rows();
             graph.distribute(&[]);
             let joins = Joins::new(self, graph, &Vec::from_iter(0..width + others_width))?;
             let [own, others] = [0, 1].map(|index| joins.wholes[index].estimate);

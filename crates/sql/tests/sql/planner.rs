@@ -178,6 +178,8 @@ fn conditions_move_to_the_tables_within_a_query() {
              ON s.owner = j.id WHERE j.id IN (7, 8)",
             "SELECT * FROM (SELECT 'a' AS kind FROM jobs UNION ALL SELECT 'b') s WHERE kind = 'b'",
             "SELECT * FROM families WHERE upper(name) = 'JOB7'",
+            "WITH params AS (SELECT now() - interval '1 day' t) SELECT * FROM params, jobs a JOIN jobs b USING (owner)
+             WHERE a.due > t ORDER BY a.id LIMIT 9",
             "SELECT min(due), max(due) FROM (SELECT * FROM jobs WHERE name <> '') s",
             "SELECT * FROM families WHERE id IN (SELECT id FROM jobs WHERE owner = 7)",
         ],
