@@ -70,6 +70,22 @@ fn a_pipeline_is_one_transaction_and_is_void_after_an_error() {
 }
 
 #[test]
+fn two_portals_of_one_join_can_be_read_by_turns() {
+    let primary = Node::primary();
+    let link = &mut primary.connect();
+    link.sql("INSERT INTO notes SELECT generate_series(1, 9), 'n'");
+    link.sql("BEGIN");
+    let join =
+        "SELECT b.id FROM notes a JOIN notes b ON b.id BETWEEN a.id AND a.id + 1 WHERE a.id = $1";
+    parse(link, "pair", join);
+    for (portal, id) in [("unplanned", b"1"), ("low", b"3"), ("high", b"7")] {
+        bind(link, portal, "pair", 0, &[id]);
+    }
+    ["low", "high", "low", "high"].into_iter().for_each(|portal| execute(link, portal, 1));
+    assert_eq!(sync(link).text(), "3\n7\n4\n8");
+}
+
+#[test]
 fn a_suspended_portal_keeps_its_view_until_its_transaction_ends() {
     let primary = Node::primary();
     let link = &mut primary.connect();

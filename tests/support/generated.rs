@@ -24,7 +24,16 @@ pub fn compare_generated_queries(
         }
         let mut random = Rng::with_seed(seed);
         for query in std::iter::repeat_with(|| generate(&mut random)).take(queries_per_seed) {
-            assert_eq!(ours.sql(&query), theirs.sql(&query), "seed {seed}: {query}");
+            let rows = theirs.sql(&query);
+            assert_eq!(ours.sql(&query), rows, "seed {seed}: {query}");
+            if seed % 4 == 1 {
+                // The second run of a prepared statement is the first to use a plan that was made without its values.
+                let general = query.replace("70000", "$1").replace("NULL::int", "$2");
+                ours.sql(&format!(
+                    "DEALLOCATE ALL; PREPARE it (int, int) AS {general}; EXECUTE it(70000, NULL)"
+                ));
+                assert_eq!(ours.sql("EXECUTE it(70000, NULL)"), rows, "seed {seed}: {general}");
+            }
         }
     }
 }

@@ -1,13 +1,12 @@
 //! The plan cache of a prepared statement.
 //!
-//! Only a plan that reads at most one table is cached. Other plans hold state from their execution,
-//! or depend on the parameter values. Each execution gets a copy of the plan, with its values in
-//! place of the parameters.
+//! Each execution gets a copy of the plan, with its values in place of the parameters. A plan is not
+//! cached if its copies would share state, as those of a subquery do, or if the values could much improve it.
 
 use std::time::Duration;
 
 use wakeline_engine::LockMode;
-use wakeline_expr::{Expr, ExprKind};
+use wakeline_expr::{Bindings, Expr, ExprKind};
 use wakeline_types::{CommitNo, Oid, Result, Timestamp};
 use wakeline_value::Type;
 
@@ -15,12 +14,12 @@ use crate::ast::Statement;
 use crate::bind::Parameters;
 use crate::command::{Bound, with_snapshot};
 use crate::context::Context;
-use crate::plan::{Action, Change, Plan, Scan, Target, Upsert};
+use crate::plan::{Action, AggregateCall, Change, Lookup, Plan, Scan, Search, Target, Upsert};
 
 /// A plan rests on the sizes of its table and of its ranges, so it is made again after this long.
 const PLAN_LIFETIME: Duration = Duration::from_secs(1);
-/// A scan that is expected to cost more than this is planned for each execution, if its table has indexes to
-/// choose from. The values may then find a far better plan, and planning adds little.
+/// A join that is expected to cost more than this is planned for each execution, and so is such a scan if its
+/// table has indexes to choose from. The values may then find a far better plan, and planning adds little.
 const CACHED_COST_MAX: f64 = 2000.0;
 
 /// The versions of all that binding depends on: the catalog, and the session's settings and role.
@@ -87,6 +86,7 @@ impl Template {
             lock: |_, _| {},
             expr: |expr: &mut Expr| substitute(expr, arguments),
             cost_max: f64::INFINITY,
+            renewed: Vec::new(),
         }
         .bound(&mut bound);
         Ok(Some(bound))
@@ -108,8 +108,12 @@ impl CachedPlan {
         };
         let mut locks = Vec::new();
         let cost_max = if arguments.is_empty() { f64::INFINITY } else { CACHED_COST_MAX };
-        let mut walk =
-            Walk { lock: |table, mode| locks.push((table, mode)), expr: is_reusable, cost_max };
+        let lock = |table, mode| {
+            if !locks.contains(&(table, mode)) {
+                locks.push((table, mode));
+            }
+        };
+        let mut walk = Walk { lock, expr: is_reusable, cost_max, renewed: Vec::new() };
         Ok(walk.bound(&mut bound).then_some(CachedPlan {
             version,
             made: context.query_start,
@@ -125,7 +129,7 @@ impl CachedPlan {
 fn is_reusable(expr: &mut Expr) -> bool {
     let has_argument = |expr: &Expr| expr.any(&mut |kind| matches!(kind, ExprKind::Argument(_)));
     !expr.any(&mut |kind| match kind {
-        ExprKind::Subquery(..) | ExprKind::Outer(..) => true,
+        ExprKind::Subquery(..) => true,
         ExprKind::Or(alternatives) => alternatives.iter().any(has_argument),
         ExprKind::Quantified(pair, _) => has_argument(&pair[1]),
         _ => false,
@@ -144,11 +148,28 @@ struct Walk<L, E> {
     lock: L,
     expr: E,
     cost_max: f64,
+    /// The bindings of each lookup that has been visited, and the new ones that it was given. Two portals of one
+    /// statement can be read by turns, so their plans must not share bindings.
+    renewed: Vec<[Bindings; 2]>,
+}
+
+fn rebind(expr: &mut Expr, renewed: &[[Bindings; 2]]) {
+    if let ExprKind::Outer(bindings, _) = &mut expr.kind
+        && let Some([_, new]) = renewed.iter().rfind(|[old, _]| old == bindings)
+    {
+        *bindings = new.clone();
+    }
+    expr.operands_mut().iter_mut().for_each(|operand| rebind(operand, renewed));
 }
 
 impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
     fn exprs<'a>(&mut self, exprs: impl IntoIterator<Item = &'a mut Expr>) -> bool {
-        exprs.into_iter().all(&mut self.expr)
+        exprs.into_iter().all(|expr| {
+            if !self.renewed.is_empty() {
+                rebind(expr, &self.renewed);
+            }
+            (self.expr)(expr)
+        })
     }
 
     fn assignments(&mut self, assignments: &mut [(usize, Expr)]) -> bool {
@@ -179,6 +200,25 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
 
     fn target(&mut self, Target { scan, guard, filter, others, .. }: &mut Target) -> bool {
         others.is_none() && self.keys(scan) && self.exprs(guard) && self.exprs(filter)
+    }
+
+    /// The cost of a join includes as much of its inner plans as it expects to run, so theirs are not limited.
+    fn search(&mut self, Search { condition, lookup, hashing, .. }: &mut Search) -> bool {
+        let cost_max = std::mem::replace(&mut self.cost_max, f64::INFINITY);
+        let is_reusable = self.exprs(condition)
+            && hashing.as_mut().is_none_or(|it| {
+                self.exprs(it.outer_keys.iter_mut().chain(&mut it.inner_keys))
+                    && self.plan(&mut it.plan)
+            })
+            && lookup.as_mut().is_none_or(|it| self.lookup(it));
+        self.cost_max = cost_max;
+        is_reusable
+    }
+
+    fn lookup(&mut self, Lookup { plan, correlation, .. }: &mut Lookup) -> bool {
+        let old = std::mem::take(&mut correlation.bindings);
+        self.renewed.push([old, correlation.bindings.clone()]);
+        self.exprs(&mut correlation.values) && self.plan(plan)
     }
 
     fn keys(&mut self, scan: &mut Scan) -> bool {
@@ -224,6 +264,16 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
                 self.exprs(limit_clause.offset.iter_mut().chain(&mut limit_clause.limit))
                     && self.plan(input)
             }
+            Plan::Join(join) => {
+                join.estimate.cost <= self.cost_max
+                    && self.plan(&mut join.outer)
+                    && self.search(&mut join.search)
+            }
+            Plan::Group { input, keys, aggregates, .. } => {
+                let inputs = aggregates.iter_mut().flat_map(AggregateCall::inputs_mut);
+                self.exprs(inputs.chain(keys)) && self.plan(input)
+            }
+            Plan::Distinct { input, .. } | Plan::Unique(input, _) => self.plan(input),
             _ => false,
         }
     }

@@ -145,6 +145,11 @@ impl AggregateCall {
     pub fn inputs(&self) -> impl Iterator<Item = &Expr> {
         self.arguments.iter().chain(&self.filter).chain(self.order.iter().map(|key| &key.by))
     }
+
+    pub fn inputs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let keys = self.order.iter_mut().map(|key| &mut key.by);
+        self.arguments.iter_mut().chain(&mut self.filter).chain(keys)
+    }
 }
 
 impl Planner<'_> {

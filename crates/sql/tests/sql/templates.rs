@@ -30,6 +30,18 @@ fn every_kind_of_statement_takes_the_values_of_each_run() {
         ("SELECT id FROM t WHERE id > $1 - 1 ORDER BY id DESC LIMIT $1", ["3", "3; 2", "3"]),
         ("SELECT n FROM t WHERE id BETWEEN $1 AND $1 FOR UPDATE", ["40", "80", "7"]),
         ("SELECT id FROM t WHERE id IN ($1, $1 + 2)", ["1; 3", "2", "3"]),
+        (
+            "SELECT b.n + $1 FROM t a JOIN t b ON b.id = a.id + 1 AND b.n > $1 WHERE a.id = $1",
+            ["81", "9", ""],
+        ),
+        (
+            "SELECT x FROM t a, LATERAL (SELECT b.id * $1 + a.id x FROM t b WHERE b.id > a.id LIMIT 1) s WHERE a.id = 1",
+            ["3", "5", "7"],
+        ),
+        (
+            "SELECT DISTINCT id / $1, string_agg(n || '', '+' ORDER BY id % $1, id) FILTER (WHERE id <> $1) FROM t GROUP BY 1 ORDER BY 1 LIMIT 1 OFFSET $1 - 1",
+            ["1 | NULL", "1 | 7", ""],
+        ),
         ("SELECT (SELECT n FROM t WHERE id = $1)", ["40", "80", "7"]),
         (
             "INSERT INTO t VALUES ($1) ON CONFLICT (id) DO UPDATE SET n = $1 WHERE $1 <> 2 RETURNING n",
