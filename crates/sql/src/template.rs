@@ -83,7 +83,6 @@ impl Template {
         }
         let mut bound = cached.bound.clone();
         Walk {
-            lock: |_, _| {},
             expr: |expr: &mut Expr| substitute(expr, arguments),
             cost_max: f64::INFINITY,
             renewed: Vec::new(),
@@ -102,18 +101,12 @@ impl CachedPlan {
     ) -> Result<Option<CachedPlan>> {
         let types: Vec<Type> = arguments.iter().map(|argument| argument.ty).collect();
         let bind = |context: &mut Context| Bound::of(context, statement);
-        let Some(mut bound) = context.with_parameters(Parameters::placeholders(&types), bind)?
-        else {
-            return Ok(None);
-        };
-        let mut locks = Vec::new();
+        let (bound, locks) = context
+            .transaction()?
+            .noting_locks(|| context.with_parameters(Parameters::placeholders(&types), bind));
+        let Some(mut bound) = bound? else { return Ok(None) };
         let cost_max = if arguments.is_empty() { f64::INFINITY } else { CACHED_COST_MAX };
-        let lock = |table, mode| {
-            if !locks.contains(&(table, mode)) {
-                locks.push((table, mode));
-            }
-        };
-        let mut walk = Walk { lock, expr: is_reusable, cost_max, renewed: Vec::new() };
+        let mut walk = Walk { expr: is_reusable, cost_max, renewed: Vec::new() };
         Ok(walk.bound(&mut bound).then_some(CachedPlan {
             version,
             made: context.query_start,
@@ -143,9 +136,8 @@ pub fn substitute(expr: &mut Expr, arguments: &[Expr]) -> bool {
     expr.operands_mut().iter_mut().all(|operand| substitute(operand, arguments))
 }
 
-/// Visits a plan's tables and expressions. Each method returns false if the plan cannot be reused.
-struct Walk<L, E> {
-    lock: L,
+/// Visits a plan's expressions. Each method returns false if the plan cannot be reused.
+struct Walk<E> {
     expr: E,
     cost_max: f64,
     /// The bindings of each lookup that has been visited, and the new ones that it was given. Two portals of one
@@ -162,7 +154,7 @@ fn rebind(expr: &mut Expr, renewed: &[[Bindings; 2]]) {
     expr.operands_mut().iter_mut().for_each(|operand| rebind(operand, renewed));
 }
 
-impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
+impl<E: FnMut(&mut Expr) -> bool> Walk<E> {
     fn exprs<'a>(&mut self, exprs: impl IntoIterator<Item = &'a mut Expr>) -> bool {
         exprs.into_iter().all(|expr| {
             if !self.renewed.is_empty() {
@@ -177,11 +169,10 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
     }
 
     fn bound(&mut self, bound: &mut Bound) -> bool {
-        let Change { table, action, returning, nested } = match bound {
+        let Change { action, returning, nested, .. } = match bound {
             Bound::Query(query) => return self.plan(&mut query.plan),
             Bound::Change(change) => &mut **change,
         };
-        (self.lock)(table.id, LockMode::RowExclusive);
         let acts = match action {
             Action::Insert(source) => self.plan(source),
             Action::Upsert(Upsert { source, update, .. }) => {
@@ -242,7 +233,6 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
     }
 
     fn scan(&mut self, scan: &mut Scan) -> bool {
-        (self.lock)(scan.table.id, LockMode::AccessShare);
         // A mirror is never locked, and each statement must find its copy current.
         scan.table.mirror.is_none() && self.keys(scan)
     }

@@ -112,6 +112,8 @@ pub struct Transaction {
     statement_has_read: Cell<bool>,
     /// A mirror's definition is that of the statement's snapshot, which must then stay.
     pub(super) has_opened_mirror: Cell<bool>,
+    /// The relations that have been opened within [`noting_locks`](Self::noting_locks).
+    noted_locks: RefCell<Option<Vec<(Oid, LockMode)>>>,
     /// The statement sees this transaction's writes before this stamp, and so never its own.
     pub(super) statement_start: Cell<Stamp>,
     pub(super) lock_timeout: Cell<Option<Duration>>,
@@ -141,6 +143,7 @@ impl Transaction {
             has_run_a_statement: Cell::new(false),
             statement_has_read: Cell::new(false),
             has_opened_mirror: Cell::new(false),
+            noted_locks: RefCell::default(),
             statement_start: Cell::new(Stamp(1)),
             turn: Cell::new(Turn::None),
             lock_timeout: Cell::new(None),
@@ -311,10 +314,25 @@ impl Transaction {
         }
     }
 
+    /// Runs `work`, and also returns the locks on the relations that it [opened](Self::open). A plan that is kept
+    /// must [take those again](Self::lock_again).
+    pub fn noting_locks<T>(&self, work: impl FnOnce() -> T) -> (T, Vec<(Oid, LockMode)>) {
+        self.noted_locks.replace(Some(Vec::new()));
+        let outcome = work();
+        (outcome, self.noted_locks.take().unwrap_or_default())
+    }
+
     /// Finds a table or sequence by its name, or a table by an index's, and locks it until the
     /// transaction ends.
     pub fn open(&self, schema: &str, name: &str, mode: LockMode) -> Result<Option<Object>> {
-        self.open_with(schema, name, mode, self.wait_policy())
+        let found = self.open_with(schema, name, mode, self.wait_policy())?;
+        // A standby notes the locks too, as it may be promoted. A mirror is read with no lock.
+        if let Some((noted, object)) = self.noted_locks.borrow_mut().as_mut().zip(found.as_ref())
+            && !matches!(object, Object::Table(table) if table.mirror.is_some())
+        {
+            noted.push((object.id(), mode));
+        }
+        Ok(found)
     }
 
     /// Like [`open`](Self::open), but fails with 55P03 rather than wait.

@@ -77,7 +77,7 @@ fn relation(
             (Some(_), Reader::Role(role)) => context.require_of(role, &object, need),
         }
     };
-    match read_relation(context, name, nesting.reader)? {
+    match read_relation(context, name, nesting.reader, lock.is_some())? {
         Relation::Table(table) if table.mirror.is_some() => {
             if lock.is_some() {
                 return Err(table.read_only_error());

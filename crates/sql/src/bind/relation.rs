@@ -143,14 +143,19 @@ pub(super) fn read_relation(
     context: &Context,
     name: &QualifiedName,
     reader: Reader,
+    locks_rows: bool,
 ) -> Result<Relation> {
     if let Some(view) = system_view(name) {
         return views::require_readable(context, view.name).map(|()| Relation::System(view));
     }
     let mode = LockMode::AccessShare;
+    let open_to_read = |transaction: &Transaction, schema: &str, name: &str| match locks_rows {
+        true => transaction.open(schema, name, LockMode::RowShare),
+        false => transaction.open_to_read(schema, name),
+    };
     let found = match (reader, &name.schema) {
         (Reader::Role(role), Some(schema)) => {
-            let found = context.transaction()?.open_to_read(schema, &name.name)?;
+            let found = open_to_read(&*context.transaction()?, schema, &name.name)?;
             let require = |it: &Object| context.require_of(role, it, Need::Any(Privileges::SELECT));
             found.iter().try_for_each(require).map(|()| found)
         }
@@ -158,9 +163,7 @@ pub(super) fn read_relation(
             context.transaction()?.open(schema, &name.name, mode)
         }
         (Reader::Nobody, _) => open_in_mode(context, name, mode, Need::SchemaUsage),
-        _ => {
-            open_object_for(context, name, Need::Any(Privileges::SELECT), Transaction::open_to_read)
-        }
+        _ => open_object_for(context, name, Need::Any(Privileges::SELECT), open_to_read),
     };
     match found.at(name.at)? {
         Some(Object::Sequence(sequence)) => Ok(Relation::Sequence(sequence)),

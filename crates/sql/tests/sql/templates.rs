@@ -100,3 +100,21 @@ fn a_kept_plan_waits_for_its_lock_and_then_reads_the_table_as_it_has_become() {
     });
     assert!(answer.ends_with("; new"), "{answer}");
 }
+
+#[test]
+fn a_kept_plan_takes_the_locks_that_a_new_one_would() {
+    let node = Node::start();
+    let (mut client, mut rival) = (node.connect(), node.connect());
+    client.run("CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE u (id int PRIMARY KEY); CREATE VIEW v AS TABLE t");
+    rival.run("SET lock_timeout = 1");
+    for (query, blocked) in [
+        ("SELECT id FROM v", "DROP VIEW v"),
+        ("SELECT t.id FROM t LEFT JOIN u USING (id)", "DROP TABLE u"),
+        ("SELECT id FROM t FOR UPDATE", "BEGIN; LOCK t IN EXCLUSIVE MODE"),
+    ] {
+        client.run(&format!("DEALLOCATE ALL; PREPARE it AS {query}; EXECUTE it; EXECUTE it"));
+        client.run("BEGIN; EXECUTE it");
+        assert_eq!(rival.ask(blocked), "55P03", "{query}");
+        client.run("COMMIT");
+    }
+}
