@@ -85,24 +85,28 @@ impl Gaps {
         Some(unread.clone().from(gaps[0].range.clone(), true).to(gaps[0].range.clone(), true))
     }
 
-    /// Notes that `range` is a gap, if `has_row` finds none there with the snapshot that it is given. That snapshot
-    /// is at least `oldest`.
+    /// Notes `range`, in which `snapshot` sees no row, as a gap. If there have been commits since, `has_row` must
+    /// first find none with the newer snapshot that it is given.
     ///
-    /// The range is listed before the search. So a commit is either seen by the search, or meets the range here.
+    /// The range is listed before that search. So a commit is either seen by the search, or meets the range here.
     pub fn note(
         &self,
         range: &KeyRange,
-        oldest: CommitNo,
+        snapshot: CommitNo,
         has_row: impl FnOnce(CommitNo) -> Result<bool>,
     ) -> Result<()> {
+        // What this snapshot sees changes as it reads.
+        if snapshot == CommitNo::MAX {
+            return Ok(());
+        }
         let as_of = {
             let Known { gaps, published } = &mut *self.0.lock();
-            let as_of = oldest.max(*published);
+            let as_of = snapshot.max(*published);
             gaps.truncate(GAPS_MAX - 1);
             gaps.insert(0, Gap { range: range.clone(), as_of, state: State::Proposed });
             as_of
         };
-        let has_row = has_row(as_of);
+        let has_row = if as_of == snapshot { Ok(false) } else { has_row(as_of) };
         let gaps = &mut self.0.lock().gaps;
         let is_ours = |gap: &mut Gap| {
             gap.state == State::Proposed && gap.as_of == as_of && gap.range == *range
@@ -128,7 +132,8 @@ impl Gap {
         let start = std::mem::replace(&mut self.range.start, row.clone().past_prefix());
         let before = Gap { range: KeyRange { start, end: row }, ..*self };
         self.state = State::Remnant;
-        // New keys mostly ascend, and then no deleted key lies between two of them.
+        // The start of a remnant is dropped. New keys mostly ascend, so it lies between two of them, and holds no
+        // deleted key.
         (before.state == State::Proven).then_some(before)
     }
 

@@ -532,11 +532,12 @@ fn a_row_that_is_committed_while_a_gap_is_being_proven_keeps_it_from_being_noted
     let gaps = crate::gaps::Gaps::default();
     let range = KeyRange::with_prefix(SPACE, &[]);
     let known = |snapshot| gaps.at_start_of(&range, Direction::Forward, CommitNo(snapshot));
-    let commit_a_row = |_| gaps.publish(CommitNo(2), |_| Ok(Some(SPACE.key(b"k")))).map(|()| false);
+    gaps.publish(CommitNo(2), |_| Ok(None)).unwrap();
+    let commit_a_row = |_| gaps.publish(CommitNo(3), |_| Ok(Some(SPACE.key(b"k")))).map(|()| false);
     gaps.note(&range, CommitNo(1), commit_a_row).unwrap();
-    assert_eq!(known(2), None);
-    gaps.note(&range, CommitNo(1), |snapshot| Ok(snapshot != CommitNo(2))).unwrap();
-    assert_eq!([known(1), known(2)], [None, Some(range.clone())]);
+    assert_eq!(known(3), None);
+    gaps.note(&range, CommitNo(1), |snapshot| Ok(snapshot != CommitNo(3))).unwrap();
+    assert_eq!([known(2), known(3)], [None, Some(range.clone())]);
 }
 
 #[test]
