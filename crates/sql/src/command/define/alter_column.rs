@@ -134,7 +134,9 @@ pub fn change_type(
             &SequenceOptions { ty, ..SequenceOptions::default() },
         )?;
     }
-    let keeps_values = using.is_none() && is_widened(was, &column);
+    // A check must be tested again if it could tell `text` from `varchar`.
+    let is_checked = old.checks.iter().any(|it| it.condition.positions().any(|at| at == place));
+    let keeps_values = using.is_none() && is_widened(was, &column) && (was.ty == ty || !is_checked);
     let mut new = Table::clone(old);
     new.columns[place] = column;
     indexes::recompile(context, &mut new)?;

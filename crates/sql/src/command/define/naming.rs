@@ -19,7 +19,9 @@ pub fn unused_name(context: &Context, table: &Table, columns: &[&str], suffix: &
         // The catalog's entry for this table is out of date, so only other relations count there.
         let holder =
             context.catalog(|catalog| catalog.relation(table.database, &table.schema, name));
-        own.any(|own| own == name) || holder.is_some_and(|holder| holder.id() != table.id)
+        own.any(|own| own == name)
+            || has_stored_not_null(table, name)
+            || holder.is_some_and(|holder| holder.id() != table.id)
     };
     let suffixes =
         std::iter::once(suffix.to_owned()).chain((1_u32..).map(|it| format!("{suffix}{it}")));
@@ -27,6 +29,21 @@ pub fn unused_name(context: &Context, table: &Table, columns: &[&str], suffix: &
         .map(|suffix| derived_name(&parts, &suffix))
         .find(|name| !is_taken(name))
         .unwrap_or_default()
+}
+
+fn has_stored_not_null(table: &Table, name: &str) -> bool {
+    table.live_columns().any(|(_, column)| column.not_null_name.as_deref() == Some(name))
+}
+
+/// Gives a numbered name to each `NOT NULL` constraint whose usual one has been kept by a renamed column.
+pub fn avoid_kept_not_null_names(context: &Context, table: &mut Table) {
+    for (place, name) in Vec::from_iter(table.not_null_names()) {
+        let column = &table.columns[place];
+        if column.not_null_name.is_none() && has_stored_not_null(table, &name) {
+            table.columns[place].not_null_name =
+                Some(unused_name(context, table, &[&column.name], "not_null"));
+        }
+    }
 }
 
 /// The name that a new constraint was given, or else one made from the columns at `places`.
