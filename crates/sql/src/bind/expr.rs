@@ -281,11 +281,9 @@ impl<'a> Binder<'a> {
     /// Computes an array that depends only on constants, such as `$1::bigint[]`, so that `= ANY` can search it. A
     /// stored expression is kept as it was written.
     fn computed_array(&self, array: Expr) -> Expr {
-        let known =
-            self.nesting.as_ref().and_then(|_| Planner::new(self.context).known_value(&array));
-        match known {
-            Some(value @ Value::Array(_)) => Expr::constant(value, array.ty),
-            _ => array,
+        match self.nesting {
+            Some(_) => Planner::new(self.context).folded(array),
+            None => array,
         }
     }
 

@@ -1,13 +1,13 @@
 //! An ordered scan that turns to its [`Fallback`] when no limit has stopped it in time.
 
 use wakeline_expr::Expr;
-use wakeline_types::{Error, Result};
+use wakeline_types::Result;
 use wakeline_value::Value;
 
 use super::condition::Condition;
 use super::sort::{WithoutKeys, keys_in_place};
 use super::spill::{Sorter, compare_rows};
-use super::{Operator, Row, Rows, TableScan, agree};
+use super::{Operator, Row, Rows, TableScan, agree, may_be_avoided};
 use crate::context::Context;
 use crate::plan::{Fallback, Scan};
 
@@ -55,17 +55,11 @@ impl Operator for FallingBack {
                 self.input = rest;
                 self.input.next(context, row)
             }
+            // The first scan's limit may stop it before the row that failed, and it needs no room for a sort.
             Err(error) if !may_be_avoided(&error) => Err(error),
             Ok(None) | Err(_) => Ok(true),
         }
     }
-}
-
-/// Whether the first scan could finish without `error`, which the fallback met. Its limit may stop it before the
-/// row that failed, and it needs no room for a sort. The classes here are "not supported", "insufficient
-/// resources" and "limit exceeded".
-fn may_be_avoided(error: &Error) -> bool {
-    error.code.is_caused_by_a_row() || matches!(&error.code.as_str()[..2], "0A" | "53" | "54")
 }
 
 fn has_wide_rows(context: &Context, scan: &Scan) -> Result<bool> {

@@ -5,12 +5,12 @@ use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::{Value, set_width};
 
-use super::hints::outer_hints;
+use super::hints::narrow_scan;
 use super::spill::{Hash, HashTable, HashTableBuilder, Probe};
 use super::stream::Blocking;
 use super::{Operator, Row, Rows, fold_all, set_first, start};
 use crate::context::Context;
-use crate::plan::{Hashing, Join, Lookup, Plan, Planner, Scan, Search};
+use crate::plan::{Hashing, Join, Lookup, Plan, Scan, Search};
 
 struct Joined {
     /// `None` once the outer side is exhausted.
@@ -137,11 +137,10 @@ impl Matcher {
         if self.search.lookup.is_none() {
             self.build(context)?;
         }
-        let Some(table) = self.table.as_ref().filter(|table| table.is_in_memory()) else {
-            return Ok(true);
-        };
-        let hints = outer_hints(context, &self.search, table, scan.wanted.len())?;
-        Planner::new(context).narrow(scan, filter, hints)
+        match self.table.as_ref().filter(|table| table.is_in_memory()) {
+            Some(table) => narrow_scan(context, (scan, filter), &self.search, table),
+            None => Ok(true),
+        }
     }
 
     #[inline]

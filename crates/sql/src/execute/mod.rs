@@ -151,6 +151,12 @@ fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
     exprs.iter_mut().try_for_each(|expr| expr.fold(context))
 }
 
+/// Whether a statement could finish without `error`, if it left out the optional work that met it. The classes here
+/// are "not supported", "insufficient resources" and "limit exceeded".
+fn may_be_avoided(error: &Error) -> bool {
+    error.code.is_caused_by_a_row() || matches!(&error.code.as_str()[..2], "0A" | "53" | "54")
+}
+
 fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
     let ViewScan { view, key, kept_rows } = scan;
     let is_correlated = key.as_ref().is_some_and(reads_outer_row);

@@ -13,7 +13,7 @@ use super::stream::{Blocking, Ordinality};
 use super::{Operator, Row, Rows, agree};
 use crate::ast::{Frame, FrameBound, FrameUnit};
 use crate::context::Context;
-use crate::plan::{SortKey, WindowCall, WindowFunction, is_repeatable};
+use crate::plan::{SortKey, WindowCall, WindowFunction};
 
 /// Returns the input rows with the calls' results prepended, sorted by the last call's window.
 pub fn over(input: Rows, calls: Vec<WindowCall>, mut presorted: usize) -> Rows {
@@ -57,8 +57,9 @@ struct Call {
     frame: Frame<usize>,
     arguments: Vec<Expr>,
     filter: Option<Expr>,
-    /// Whether a row that leaves the frame gives the aggregate the same arguments as when it entered.
-    is_repeatable: bool,
+    /// A frame whose start moves reads a member more than once. So the aggregate's arguments for each member up to
+    /// the frame's end are kept here, each followed by whether the filter holds.
+    kept_arguments: Option<RowBuffer>,
     /// The aggregate's state, and the rows that it covers. For the next frame, it is only given the
     /// rows that have entered or left, if it can be.
     running: Option<(MovingAccumulator, Range<usize>)>,
@@ -71,10 +72,11 @@ struct Call {
 impl Call {
     fn new(context: &mut Context, call: WindowCall) -> Result<Call> {
         let WindowCall { function, arguments, filter, frame, .. } = call;
+        let start_moves = !matches!(frame.bounds[0], FrameBound::UnboundedPreceding);
         Ok(Call {
             function,
             frame: frame.try_map(|offset| frame_offset(context, offset))?,
-            is_repeatable: arguments.iter().chain(&filter).all(is_repeatable),
+            kept_arguments: start_moves.then(|| RowBuffer::new(context)),
             arguments,
             filter,
             running: None,
@@ -175,7 +177,10 @@ impl Window {
         self.partition.members.clear();
         self.partition.groups.clear();
         self.last_read = Some(Row::new());
-        self.calls.iter_mut().for_each(|call| (call.running, call.last_result) = (None, None));
+        for call in &mut self.calls {
+            (call.running, call.last_result) = (None, None);
+            call.kept_arguments.iter_mut().for_each(RowBuffer::clear);
+        }
         (self.index, self.group) = (0, 0);
     }
 }
@@ -348,11 +353,7 @@ impl Partition {
         if let Some((result, _)) = call.last_result.as_ref().filter(|(_, last)| *last == frame) {
             return Ok(result.clone());
         }
-        let can_reach_frame = |taken: &Range<usize>| match call.is_repeatable {
-            true => frame.start <= taken.end,
-            false => frame.start == taken.start,
-        };
-        let mut running = call.running.take().filter(|(_, taken)| can_reach_frame(taken));
+        let mut running = call.running.take().filter(|(_, taken)| frame.start <= taken.end);
         while let Some((accumulator, taken)) =
             running.as_mut().filter(|it| it.1.start < frame.start)
         {
@@ -377,18 +378,35 @@ impl Partition {
     }
 
     /// The arguments of a member, unless the call's filter leaves it out.
-    fn counted_arguments(
-        &mut self,
+    fn counted_arguments<'a>(
+        &'a mut self,
         context: &mut Context,
-        call: &Call,
+        call: &'a mut Call,
         index: usize,
-    ) -> Result<Option<&[Value]>> {
-        let source = &self.members.get(index)?[self.source_start..];
-        if !call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(source, context))? {
-            return Ok(None);
+    ) -> Result<Option<&'a [Value]>> {
+        let Call { arguments, filter, kept_arguments, .. } = call;
+        if kept_arguments.as_ref().is_none_or(|kept| index >= kept.len()) {
+            let source = &self.members.get(index)?[self.source_start..];
+            let counts = filter.as_ref().map_or(Ok(true), |it| it.holds(source, context))?;
+            Expr::eval_all(
+                if counts { arguments } else { &[] },
+                source,
+                context,
+                &mut self.arguments,
+            )?;
+            self.arguments.push(counts.into());
         }
-        Expr::eval_all(&call.arguments, source, context, &mut self.arguments)?;
-        Ok(Some(&self.arguments))
+        let found = match kept_arguments {
+            None => &self.arguments,
+            Some(kept) => {
+                // Frames only move on, so a member that none has included is never read.
+                while kept.len() <= index {
+                    kept.push(context, &self.arguments)?;
+                }
+                kept.get(index)?
+            }
+        };
+        Ok(found.strip_suffix(&[Value::Bool(true)]))
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Index, IndexKey, Table};
 use wakeline_engine::Transaction;
-use wakeline_expr::{Comparison, Expr};
+use wakeline_expr::{Comparison, Expr, ExprKind};
 use wakeline_types::Result;
 
 use super::implication::{implies, standard_forms};
@@ -187,6 +187,12 @@ impl Scan {
             Some((_, shape)) => Cow::Borrowed(&shape.keys),
             None => self.table.sorted_by().iter().map(column).collect(),
         }
+    }
+
+    /// Whether `value` is one of the expressions of the primary key or of an index.
+    pub fn has_key_on(&self, value: &ExprKind) -> bool {
+        let indexed = self.usable.iter().flat_map(|(_, shape)| &shape.keys);
+        self.keys(None).iter().chain(indexed).any(|key| key.kind == *value)
     }
 
     /// For the primary key and then each index that has every row that meets `conditions`: how they limit

@@ -8,7 +8,7 @@ use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::Result;
 
 use super::access::Branch;
-use super::conditions::{is_harmless, reads_outer_row};
+use super::conditions::{is_harmless, reads_outer_row, size_in_bytes};
 use super::cost::{HASH_ENTRY, INDEXED_ROW, SEEK, selectivity, test_cost};
 use super::foresight::Foresight;
 use super::{
@@ -27,8 +27,10 @@ const BOUND_SHARE: f64 = 0.03;
 const JOINED_BOUND_SHARE: f64 = 0.5;
 /// The most operands of an `OR` that are each given a branch.
 const BRANCHES_MAX: usize = 1000;
-/// Planning one branch. An `OR` with many operands is left whole if that alone would cost more than another way.
+/// Planning one branch, and each byte of the conditions beside it. An `OR` with many operands is left whole if
+/// that alone would cost more than another way.
 const BRANCH_PLANNING: f64 = 100.0;
+const PLANNED_BYTE: f64 = 0.05;
 /// An `OR` with up to this many operands is always planned, since its estimate also tells how many rows pass.
 const FEW_BRANCHES: usize = 32;
 /// A skip scan is considered only if every other way costs more than this.
@@ -214,11 +216,13 @@ impl Planner<'_> {
         cost_max: f64,
     ) -> Result<Option<Candidate>> {
         let ExprKind::Or(operands) = &condition.kind else { return Ok(None) };
-        let affordable = (cost_max / BRANCH_PLANNING) as usize;
-        if operands.len() > affordable.clamp(FEW_BRANCHES, BRANCHES_MAX) {
+        let others: Vec<_> = all.iter().copied().filter(|it| *it != condition).collect();
+        // Each branch is planned with all the other conditions.
+        let others_bytes: usize = others.iter().map(|it| size_in_bytes(it)).sum();
+        let affordable = cost_max / (BRANCH_PLANNING + others_bytes as f64 * PLANNED_BYTE);
+        if operands.len() > (affordable as usize).clamp(FEW_BRANCHES, BRANCHES_MAX) {
             return Ok(None);
         }
-        let others: Vec<_> = all.iter().copied().filter(|it| *it != condition).collect();
         let mut branches = Vec::new();
         let mut total = Estimate::default();
         for operand in operands {

@@ -40,7 +40,7 @@ use wakeline_expr::{Aggregate, Expr, Function};
 
 pub use self::access::{Access, IndexShape, KeyBound, NextKey, Prefix, Scan, Skip};
 pub use self::conditions::{
-    all_of, columns_of, conjuncts, is_repeatable, move_columns, reads_outer_row,
+    all_of, columns_of, conjuncts, is_repeatable, move_columns, reads_outer_row, size_in_bytes,
 };
 pub use self::cost::{Demand, Estimate};
 pub use self::explain::Explanation;
@@ -149,7 +149,7 @@ impl Plan {
         std::mem::replace(self, Plan::Values(Vec::new()))
     }
 
-    /// If this plan only reads a table, its scan and its filter.
+    /// If this plan only reads a table, its scan and the last filter above that.
     pub fn filtered_scan_mut(&mut self) -> Option<(&mut Scan, Option<&Expr>)> {
         match self {
             Plan::Scan(scan) => Some((scan, None)),

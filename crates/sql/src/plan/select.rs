@@ -125,6 +125,25 @@ impl Select {
     }
 }
 
+impl Plan {
+    /// Whether this bound plan only filters and projects the rows of single tables, the same way each time.
+    fn only_selects_from_tables(&self) -> bool {
+        match self {
+            Plan::Scan(_) => true,
+            Plan::Append(sides) => sides.iter().all(Plan::only_selects_from_tables),
+            Plan::Select(select) => {
+                select.is_row_by_row()
+                    && select.grouping.is_none()
+                    && !select.distinct
+                    && select.filter.iter().chain(&select.outputs).all(is_repeatable)
+                    && select.order.is_empty()
+                    && select.source.only_selects_from_tables()
+            }
+            _ => false,
+        }
+    }
+}
+
 /// Collects the conditions of the joins in `plan`, whose columns begin at `offset`.
 fn join_rechecks(plan: &Plan, offset: usize, rechecks: &mut Vec<Recheck>) {
     let Plan::WrittenJoin(join) = plan else { return };
@@ -183,7 +202,7 @@ impl Planner<'_> {
         })
     }
 
-    /// If the query computes only `min` and `max` over one table or view, and a key has each in order, plans a
+    /// If the query computes only `min` and `max` over a table or a plain view, and a key has each in order, plans a
     /// source of just the rows that have those values.
     fn extremes(&self, select: &Select) -> Result<Option<Plan>> {
         let Some(Grouping { keys, aggregates, .. }) = &select.grouping else { return Ok(None) };
@@ -199,12 +218,7 @@ impl Planner<'_> {
         let Some(orders) = orders.filter(|_| keys.is_empty() && may_repeat_filter) else {
             return Ok(None);
         };
-        let may_plan_again = match &select.source {
-            Plan::Scan(_) => true,
-            Plan::Select(_) | Plan::Append(_) => self.may_try() && select.source.is_deterministic(),
-            _ => false,
-        };
-        if !may_plan_again {
+        if !select.source.only_selects_from_tables() {
             return Ok(None);
         }
         let wanted = columns_of(orders.iter().map(|key| &key.by));

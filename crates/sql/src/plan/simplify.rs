@@ -80,8 +80,16 @@ impl Planner<'_> {
         otherwise.first()
     }
 
+    /// `expr` as a constant, if it [folds](Expr::fold) to one. One that fails is left to fail when it runs.
+    pub fn folded(&self, expr: Expr) -> Expr {
+        let mut folded = expr.clone();
+        let is_constant =
+            folded.fold(&mut Foresight(self.context)).is_ok() && folded.as_constant().is_some();
+        if is_constant { folded } else { expr }
+    }
+
     /// The value of an expression of constants alone. One that fails is left to fail when it runs.
-    pub fn known_value(&self, expr: &Expr) -> Option<Value> {
+    fn known_value(&self, expr: &Expr) -> Option<Value> {
         let varies = expr.any(&mut |kind| {
             use ExprKind::{Column, External, Outer, Subject, Subquery};
             matches!(kind, Column(_) | External(..) | Outer(..) | Subject | Subquery(..))

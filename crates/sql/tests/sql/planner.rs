@@ -616,3 +616,22 @@ fn an_array_that_is_computed_from_constants_is_searched_as_a_list() {
     let plan = client.ask(&format!("EXPLAIN {query}"));
     assert!(plan.contains("IN (1, 2, 3)"), "{plan}");
 }
+
+#[test]
+fn a_value_that_a_join_would_not_compute_causes_no_error() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(JOBS);
+    let update = "UPDATE jobs SET done = true FROM (VALUES (7), (8)) v (n)
+                  WHERE id BETWEEN n AND n AND (id > 0 OR name = repeat('x', n * 200000000)) RETURNING id";
+    assert_eq!(client.ask(update), "7; 8");
+}
+
+#[test]
+fn a_moving_frame_computes_the_argument_of_each_row_once() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run("CREATE SEQUENCE computed");
+    let query = "SELECT min(nextval('computed')) OVER (ROWS BETWEEN 1 FOLLOWING AND 2 FOLLOWING) FROM generate_series(1, 5)";
+    assert_eq!(client.ask(query), "1; 2; 3; 4; NULL");
+}
