@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Index, Table};
 use wakeline_conflict::Snapshot;
-use wakeline_store::{
-    Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stamp, Store, Tails, View,
-};
+use wakeline_store::{Direction, Key, KeyRange, Scan, SharedWriteSet, Stamp, Store, Tails, View};
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result};
 use wakeline_value::Value;
 
 use super::covering::Covering;
-use super::key_filter::{KeyFilter, TableKey, encode_key};
+use super::key_filter::{KeyFilter, TableKey, encode_key, space_of};
 use super::row_origin::origin_of;
 use super::transaction::Transaction;
 
@@ -39,10 +37,6 @@ impl RowId {
         let (commit, key) = parts.ok_or_else(|| Error::corrupt("a row's id is too short"))?;
         Ok(RowId { key: space_of(table).key(key), commit: CommitNo(u64::from_be_bytes(*commit)) })
     }
-}
-
-pub(crate) fn space_of(table: &Table) -> Space {
-    Space { database: table.database, id: table.space }
 }
 
 enum Access {

@@ -8,7 +8,8 @@ use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::Value;
 use wakeline_wal::Change;
 
-use super::cursor::{RowId, space_of};
+use super::cursor::RowId;
+use super::key_filter::space_of;
 use super::rows::{concurrent_update, duplicate_key, encode_row, primary_key};
 use super::transaction::Transaction;
 use crate::lock::Rivals;

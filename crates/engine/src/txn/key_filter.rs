@@ -8,7 +8,6 @@ use wakeline_value::key::{self, Width};
 use wakeline_value::{Type, Value};
 
 use super::covering::{NULL, PRESENT};
-use super::space_of;
 
 /// Which rows to read: those whose first key columns equal `equal`, and whose next key column is
 /// within the bounds. Each value must be of its column's type and range. Only for an index may it be null,
@@ -23,6 +22,10 @@ pub struct KeyFilter {
 impl KeyFilter {
     pub const ALL: KeyFilter =
         KeyFilter { equal: Vec::new(), lower: Bound::Unbounded, upper: Bound::Unbounded };
+}
+
+pub(crate) fn space_of(table: &Table) -> Space {
+    Space { database: table.database, id: table.space }
 }
 
 /// An index of a table, or with `None` its primary key.

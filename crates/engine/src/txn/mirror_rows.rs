@@ -12,7 +12,7 @@ use wakeline_value::key;
 use wakeline_value::row::{self, Positions};
 use wakeline_wal::{Change, RowAction};
 
-use super::cursor::space_of;
+use super::key_filter::space_of;
 use super::rows::{MAX_ROW_BYTES, append_hidden_key};
 use super::transaction::Transaction;
 

@@ -26,10 +26,10 @@ mod transaction;
 
 pub use self::advisory::{AdvisoryLock, AdvisoryLocks, AdvisoryScope};
 pub use self::changes::CHUNK_BYTES;
-pub(crate) use self::cursor::space_of;
 pub use self::cursor::{Cursor, RowId};
 pub use self::ddl::undefined_schema;
 pub use self::indexes::Upsert;
+pub(crate) use self::key_filter::space_of;
 pub use self::key_filter::{KeyFilter, TableKey};
 pub use self::manager::TransactionManager;
 pub use self::mirror_rows::{Mismatch, RelayedRow};

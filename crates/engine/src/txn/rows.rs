@@ -11,8 +11,8 @@ use wakeline_value::{Style, Value, quote_identifier, row};
 use wakeline_wal::Change;
 
 use super::changes::CHUNK_BYTES;
-use super::cursor::{RowId, space_of};
-use super::key_filter::encode_key;
+use super::cursor::RowId;
+use super::key_filter::{encode_key, space_of};
 use super::transaction::{Transaction, Turn, Work, changes_between_vacancy_searches};
 use crate::lock::{Rivals, RowQueue, RowStrength};
 use crate::staged::writes_of;

@@ -2,9 +2,11 @@
 
 mod collations;
 mod concurrency;
+mod fallback;
 mod harness;
 mod keys;
 mod limits;
+mod narrowing;
 mod oracle;
 mod planner;
 mod roles;

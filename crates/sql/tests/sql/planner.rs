@@ -2,7 +2,7 @@
 
 use crate::harness::{Client, Node, on_session_stack};
 
-const SHOP: &str = "
+pub const SHOP: &str = "
     CREATE TABLE customers (id int PRIMARY KEY, email text UNIQUE, region int);
     CREATE TABLE orders (id int PRIMARY KEY, customer_id int, state int, total int);
     CREATE INDEX ON orders (customer_id);
@@ -13,7 +13,7 @@ const SHOP: &str = "
     CREATE VIEW placed AS SELECT o.id, c.email FROM orders o JOIN customers c ON c.id = o.customer_id";
 
 /// The rows that all the scans of `statement` pass or remove.
-fn rows_read(client: &mut Client, statement: &str) -> u64 {
+pub fn rows_read(client: &mut Client, statement: &str) -> u64 {
     let plan = client.ask(&format!("EXPLAIN (ANALYZE, COSTS OFF, TIMING OFF) {statement}"));
     assert!(plan.contains("Execution Time"), "{statement}: {plan}");
     let number_after = |line: &str, label| -> Option<u64> {
@@ -113,7 +113,7 @@ fn what_can_fail_or_vary_is_computed_where_it_is_written() {
     }
 }
 
-const JOBS: &str = "
+pub const JOBS: &str = "
     CREATE TABLE jobs (id int PRIMARY KEY, owner int, priority int, done bool, name text, due timestamp,
                        finished date, parent int);
     INSERT INTO jobs SELECT g, g / 4, g % 3, g > 10, 'job' || g, '2020-01-01'::timestamp + g * interval '1 hour',
@@ -124,7 +124,7 @@ const JOBS: &str = "
     CREATE VIEW families AS SELECT j.id, p.name FROM jobs j LEFT JOIN jobs p ON p.id = j.id + 0 AND p.id = j.id";
 
 #[track_caller]
-fn assert_each_reads_under(rows: u64, statements: &[&str]) {
+pub fn assert_each_reads_under(rows: u64, statements: &[&str]) {
     let node = Node::start();
     let mut client = node.connect();
     client.run(JOBS);
@@ -366,87 +366,6 @@ fn explain_execute_shows_the_plan_for_the_given_values() {
 }
 
 /// 6,000 tasks, of which seven share each `due`. It is null for some, and falls as the id rises.
-const TASKS: &str = "
-    CREATE TABLE tasks (id int PRIMARY KEY, due int, kind int, note text);
-    CREATE INDEX ON tasks (due);
-    INSERT INTO tasks SELECT g, nullif((6000 - g) / 7, 400), g % 1000, g::text FROM generate_series(1, 6000) g";
-
-#[test]
-fn an_ordered_scan_that_finds_few_rows_stops_following_its_index() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(TASKS);
-    for condition in ["kind = -1", "kind = 7", "note = '3'"] {
-        let query = format!("SELECT * FROM tasks WHERE {condition} ORDER BY due LIMIT 10");
-        let plan = client.ask(&format!("EXPLAIN {query}"));
-        assert!(plan.contains("tasks_due_idx"), "{plan}");
-        let read = rows_read(&mut client, &query);
-        assert!(read < 1500, "{query} read {read} rows by its index");
-    }
-}
-
-#[test]
-fn an_ordered_scan_that_falls_back_returns_each_row_once_and_in_order() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(TASKS);
-    // The last condition passes too many rows to sort, and all of them late.
-    for condition in ["kind = 7", "kind % 97 = 0", "note BETWEEN '77' AND '78'", "id + 0 < 3000"] {
-        for order in ["due, id", "due DESC, id DESC", "due DESC, id", "due NULLS FIRST, note"] {
-            for ending in ["LIMIT 40", "LIMIT 5 OFFSET 30", "LIMIT 40 FOR UPDATE"] {
-                let query = |order: &str| {
-                    format!(
-                        "SELECT id, note FROM tasks WHERE {condition} ORDER BY {order} {ending}"
-                    )
-                };
-                let sorted = client.ask(&query(&order.replace("due", "due + 0")));
-                assert_eq!(client.ask(&query(order)), sorted, "{}", query(order));
-            }
-        }
-    }
-}
-
-#[test]
-fn a_fallback_raises_no_error_for_a_row_that_the_limit_leaves_unread() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(TASKS);
-    for failing in ["1 / (id - 1) = 0", "repeat('x', (id = 1)::int * 2000000000) = ''"] {
-        let query =
-            format!("SELECT id FROM tasks WHERE {failing} AND id + 0 = 2000 ORDER BY due LIMIT 1");
-        assert_eq!(client.ask(&query), "2000");
-    }
-}
-
-#[test]
-fn an_ordered_scan_does_not_fall_back_for_a_costly_filter_or_for_wide_rows() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(TASKS);
-    assert_eq!(
-        rows_read(&mut client, "SELECT * FROM tasks WHERE note ILIKE '%x%' ORDER BY due LIMIT 9"),
-        6000
-    );
-    client.run("DROP TABLE tasks");
-    client.run(&TASKS.replace("g::text", "repeat('x', 2000)"));
-    assert_eq!(
-        rows_read(&mut client, "SELECT * FROM tasks WHERE kind = -1 ORDER BY due LIMIT 9"),
-        6000
-    );
-}
-
-#[test]
-fn a_prepared_statement_falls_back_with_its_current_arguments() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(TASKS);
-    client
-        .run("PREPARE next AS SELECT id FROM tasks WHERE kind = $1 ORDER BY due LIMIT 1 OFFSET 5");
-    for kind in 1..20 {
-        assert_eq!(client.ask(&format!("EXECUTE next({kind})")), kind.to_string());
-    }
-}
-
 #[test]
 fn system_views_are_looked_up_by_the_name_of_a_relation_in_any_schema() {
     let node = Node::start();
@@ -492,139 +411,6 @@ fn lookups_in_a_system_view_with_fixed_and_changing_keys_get_their_own_rows() {
                 (SELECT relname FROM pg_class WHERE oid = c.oid)
          FROM pg_class c WHERE relname IN ('customers', 'placed') ORDER BY 2";
     assert_eq!(client.ask(query), "1 | customers; 0 | placed");
-}
-
-#[test]
-fn a_key_serves_a_condition_on_a_later_column_if_the_first_has_few_values() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(
-        "CREATE TYPE stage AS ENUM ('new', 'done');
-         CREATE TABLE tickets (tenant text, id int, stage stage, day date, owner uuid, n int8, PRIMARY KEY (tenant, id));
-         CREATE INDEX ON tickets (stage, day); CREATE INDEX ON tickets (owner, stage, n);
-         INSERT INTO tickets SELECT 't' || g % 7, g, CASE WHEN g % 3 > 0 THEN 'done'::stage END, '2020-01-01'::date + g,
-                                    md5((g % 2)::text)::uuid, -g FROM generate_series(1, 9000) g",
-    );
-    for _ in 0..2 {
-        for (condition, ids) in [
-            ("id = 5000", "5000"),
-            ("id IN (9, 8000)", "9; 8000"),
-            ("day < '2020-01-05'", "1; 2; 3"),
-            ("n = -6", "6"),
-            ("owner = md5('1')::uuid AND n > -4", "1; 3"),
-            ("tenant > 't2' AND id BETWEEN 12 AND 17", "12; 13; 17"),
-        ] {
-            let query = format!("SELECT id FROM tickets WHERE {condition} ORDER BY id");
-            assert_eq!(client.ask(&query), ids, "{condition}");
-            assert!(rows_read(&mut client, &query) < 10, "{condition}");
-        }
-        let common = client.ask("EXPLAIN SELECT * FROM tickets WHERE day > '2020-01-05'");
-        assert!(common.starts_with("Seq Scan"), "{common}");
-        client.run("CHECKPOINT");
-    }
-    client.run("PREPARE bump AS UPDATE tickets SET id = id + 9000 WHERE id = $1 RETURNING id");
-    for id in [1, 2, 9002, 3] {
-        assert_eq!(client.ask(&format!("EXECUTE bump({id})")), (id + 9000).to_string());
-    }
-}
-
-#[test]
-fn a_long_list_of_ranges_is_read_by_a_key() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(SHOP);
-    let ranges: Vec<_> = (1..=60).map(|it| format!("id BETWEEN {it}00 AND {it}01")).collect();
-    let query = format!("SELECT count(*) FROM orders WHERE {}", ranges.join(" OR "));
-    assert_eq!(client.ask(&query), "120");
-    assert!(rows_read(&mut client, &query) <= 120);
-}
-
-#[test]
-fn a_few_joined_rows_narrow_the_scan_whatever_they_are_compared_by() {
-    let two = "(VALUES (7, 'job90'), (900, 'job5')) v (id, name)";
-    assert_each_reads_under(
-        100,
-        &[
-            "WITH cut AS (SELECT max(due) - interval '9 hours' t FROM jobs) SELECT name FROM jobs, cut WHERE due > t",
-            "SELECT name FROM jobs, (SELECT 1 n WHERE false) s WHERE due > now() - n * interval '30 years'",
-            "SELECT name FROM jobs, (SELECT ARRAY[1, 2] ids) s WHERE id = ANY (ids)",
-            &format!(
-                "SELECT jobs.name FROM jobs, {two} WHERE due < timestamp '2020-01-01' + v.id * interval '1 min'"
-            ),
-        ],
-    );
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(JOBS);
-    client.run("CREATE SEQUENCE tested");
-    // The row's own condition counts the rows that the scan reads.
-    for (condition, changed) in [
-        ("j.id BETWEEN v.id AND v.id + 1", "7; 8; 900; 901"),
-        ("j.id = v.id OR j.name = v.name", "5; 7; 90; 900"),
-        ("j.owner = v.id AND j.priority = v.id % 3 - 1", "30"),
-        ("v.id <> 7 AND j.id = 8930 / (v.id - 7)", "10"),
-    ] {
-        let update = format!(
-            "WITH changed AS (UPDATE jobs j SET done = true FROM {two}
-                              WHERE ({condition}) AND (SELECT nextval('tested') WHERE j.id > 0) > 0 RETURNING j.id)
-             SELECT id FROM changed ORDER BY id"
-        );
-        assert_eq!(client.ask(&update), changed, "{condition}");
-        assert_eq!(client.ask("SELECT currval('tested') < 100"), "t", "{condition}");
-    }
-}
-
-const TENANTS: &str = "
-    CREATE TABLE boards (tenant int, id int, PRIMARY KEY (tenant, id));
-    CREATE TABLE cards (tenant int, id int, board serial, rank int, PRIMARY KEY (tenant, id),
-                        FOREIGN KEY (tenant, board) REFERENCES boards ON DELETE SET DEFAULT (board));
-    CREATE INDEX ON cards (board, rank);
-    INSERT INTO boards SELECT 1, generate_series(1, 3000);
-    INSERT INTO cards SELECT 1, g, 3001 - g, -g FROM generate_series(1, 3000) g";
-
-#[test]
-fn a_subquery_of_rows_is_looked_up_by_all_the_columns_of_a_key() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(TENANTS);
-    for query in [
-        "SELECT board FROM cards WHERE (id, tenant) IN (VALUES (1, 1), (2, 1), (3, NULL), (4, 2))",
-        "SELECT board FROM cards c WHERE EXISTS (SELECT FROM boards WHERE tenant = c.tenant AND id = c.id AND id < 3)",
-    ] {
-        assert_eq!(client.ask(query), "3000; 2999");
-        assert!(rows_read(&mut client, query) < 20, "{query}");
-    }
-}
-
-#[test]
-fn a_foreign_key_finds_children_by_the_more_selective_of_two_keys_that_fit_in_part() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(TENANTS);
-    client.run("UPDATE cards SET board = 3000 WHERE id = 2; DELETE FROM boards WHERE id = 3000");
-    // The default numbers the children as they are found, and only the index has the second card first.
-    assert_eq!(client.ask("SELECT board FROM cards WHERE id < 3 ORDER BY id"), "2; 1");
-}
-
-#[test]
-fn an_array_that_is_computed_from_constants_is_searched_as_a_list() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(SHOP);
-    let query = "SELECT count(*) FROM orders WHERE total::numeric = ANY (string_to_array('3,1,2', ',')::int2[]::int[])";
-    assert_eq!(client.ask(query), "3");
-    let plan = client.ask(&format!("EXPLAIN {query}"));
-    assert!(plan.contains("IN (1, 2, 3)"), "{plan}");
-}
-
-#[test]
-fn a_value_that_a_join_would_not_compute_causes_no_error() {
-    let node = Node::start();
-    let mut client = node.connect();
-    client.run(JOBS);
-    let update = "UPDATE jobs SET done = true FROM (VALUES (7), (8)) v (n)
-                  WHERE id BETWEEN n AND n AND (id > 0 OR name = repeat('x', n * 200000000)) RETURNING id";
-    assert_eq!(client.ask(update), "7; 8");
 }
 
 #[test]
