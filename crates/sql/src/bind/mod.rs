@@ -41,3 +41,4 @@ pub use self::stored::{
     RowExpression, SpeltQuery, domain_table, set_default, spell_default, spell_query,
 };
 pub use self::types::{find_type, typed_column, undefined_type};
+pub use self::view::runs_as_invoker;

@@ -32,7 +32,7 @@ pub(super) fn scan_view(
     Ok((bound.plan, Scope::of_columns(view.id, [&view.schema, &view.name], &view.columns)))
 }
 
-fn runs_as_invoker(view: &UserView) -> bool {
+pub fn runs_as_invoker(view: &UserView) -> bool {
     let value = view.options.iter().find_map(|option| option.strip_prefix("security_invoker="));
     value.is_some_and(|value| {
         let truth =

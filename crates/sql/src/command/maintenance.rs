@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use wakeline_catalog::{Object, Privileges, Table, predefined};
+use wakeline_catalog::{Object, Privileges, Table, UserView, predefined};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Result, SqlState};
 
 use crate::access::Need;
 use crate::ast::QualifiedName;
-use crate::bind::{open_in_mode, open_object_for, open_table_for, undefined_table, usable_table};
+use crate::bind::{
+    open_in_mode, open_object_for, open_table_for, runs_as_invoker, undefined_table, usable_table,
+};
 use crate::context::Context;
 
 pub fn lock(
@@ -44,10 +46,38 @@ pub fn lock(
             })?;
         }
         match open_in_mode(context, name, mode, Need::Any(any))? {
-            Some(Object::View(_)) => Ok(()),
+            Some(Object::View(view)) => lock_sources(context, view, (mode, nowait), any),
             _ => usable_table(context, name, mode, any).map(drop),
         }
     })
+}
+
+/// Locks the tables and views that `view` reads, and those that they read. Whoever reads each for its view must
+/// have `any` of the privileges on it.
+fn lock_sources(
+    context: &Context,
+    view: Arc<UserView>,
+    (mode, nowait): (LockMode, bool),
+    any: Privileges,
+) -> Result<()> {
+    let transaction = context.transaction()?;
+    let open = if nowait { Transaction::open_nowait } else { Transaction::open };
+    let (mut views, mut seen) = (vec![view], BTreeSet::new());
+    while let Some(view) = views.pop() {
+        let reader = if runs_as_invoker(&view) { context.current_user() } else { view.owner };
+        for id in Object::View(view).dependencies().into_iter().map(|it| it.referenced.object) {
+            let source = context.catalog(|catalog| catalog.object(id)).filter(|it| match it {
+                Object::Table(table) => table.mirror.is_none(),
+                other => matches!(other, Object::View(_)),
+            });
+            let Some(source) = source.filter(|_| seen.insert((id, reader))) else { continue };
+            context.require_of(reader, &source, Need::Any(any))?;
+            let locked =
+                open(&transaction, source.schema().unwrap_or_default(), source.name(), mode)?;
+            views.extend(locked.and_then(Object::into_view));
+        }
+    }
+    Ok(())
 }
 
 pub fn vacuum(context: &mut Context, names: &[QualifiedName]) -> Result<()> {

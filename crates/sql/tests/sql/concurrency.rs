@@ -218,3 +218,12 @@ fn doing_nothing_about_a_conflict_does_not_wait_for_a_row_that_is_only_locked() 
     let insert = "SET lock_timeout = '5s'; INSERT INTO t VALUES (1, 9), (3, 9) ON CONFLICT DO NOTHING RETURNING id";
     assert_eq!(node.connect().ask(insert), "3");
 }
+
+#[test]
+fn locking_a_view_locks_the_tables_under_it() {
+    let node = Node::start();
+    let (mut holder, mut reader) = (node.connect(), node.connect());
+    holder.run("CREATE TABLE t (n int); CREATE VIEW inner_view AS TABLE t; CREATE VIEW outer_view AS TABLE inner_view");
+    holder.run("BEGIN; LOCK outer_view");
+    assert_eq!(reader.ask("SET lock_timeout = 1; TABLE t"), "55P03");
+}
