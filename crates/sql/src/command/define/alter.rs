@@ -180,7 +180,7 @@ pub fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Resul
     if new == **old {
         return Ok(());
     }
-    naming::avoid_kept_not_null_names(context, &mut new);
+    naming::number_clashing_not_nulls(context, &mut new);
     let transaction = context.transaction()?;
     let added = new.columns.get(old.columns.len());
     let default = added.map(|column| column_default(context, column)).transpose()?;

@@ -35,8 +35,8 @@ fn has_stored_not_null(table: &Table, name: &str) -> bool {
     table.live_columns().any(|(_, column)| column.not_null_name.as_deref() == Some(name))
 }
 
-/// Gives a numbered name to each `NOT NULL` constraint whose usual one has been kept by a renamed column.
-pub fn avoid_kept_not_null_names(context: &Context, table: &mut Table) {
+/// Gives a numbered name to each `NOT NULL` constraint whose usual one is taken, as by a column that was renamed.
+pub fn number_clashing_not_nulls(context: &Context, table: &mut Table) {
     for (place, name) in Vec::from_iter(table.not_null_names()) {
         let column = &table.columns[place];
         if column.not_null_name.is_none() && has_stored_not_null(table, &name) {

@@ -79,6 +79,7 @@ pub fn create(context: &mut Context, create: &ast::CreateTable) -> Result<()> {
             constraints::add(context, &mut table, constraint, false)?;
         }
     }
+    super::naming::number_clashing_not_nulls(context, &mut table);
     let id = table.id;
     context.transaction()?.create(Object::Table(Arc::new(table)))?;
     copied_comments.into_iter().try_for_each(|(place, text)| {
