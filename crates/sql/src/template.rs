@@ -3,6 +3,8 @@
 //! Each execution gets a copy of the plan, with its values in place of the parameters. A plan is not
 //! cached if its copies would share state, as those of a subquery do, or if the values could much improve it.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use wakeline_engine::LockMode;
@@ -49,6 +51,9 @@ pub struct Template {
     /// A plan is cached only from the second execution, since many statements run only once.
     has_run: bool,
     is_uncacheable: bool,
+    /// Whether some values have made the cached plan read far more rows than expected. Other plans may suit those
+    /// better, so none is cached from then on.
+    overrun: Rc<Cell<bool>>,
     cached: Option<CachedPlan>,
 }
 
@@ -61,7 +66,9 @@ impl Template {
         statement: &Statement,
         arguments: &[Expr],
     ) -> Result<Option<Bound>> {
-        let is_worthwhile = std::mem::replace(&mut self.has_run, true) && !self.is_uncacheable;
+        let is_worthwhile = std::mem::replace(&mut self.has_run, true)
+            && !self.is_uncacheable
+            && !self.overrun.get();
         let Some(version) = PlanVersion::of(context).filter(|_| is_worthwhile) else {
             return Ok(None);
         };
@@ -69,7 +76,7 @@ impl Template {
             cached.version != version || context.query_start.since(cached.made) > PLAN_LIFETIME
         };
         if self.cached.as_ref().is_none_or(is_stale) {
-            self.cached = CachedPlan::bind(context, statement, arguments, version)?;
+            self.cached = CachedPlan::bind(context, statement, arguments, version, &self.overrun)?;
             self.is_uncacheable = self.cached.is_none();
         }
         let Some(cached) = &self.cached else { return Ok(None) };
@@ -83,8 +90,12 @@ impl Template {
         }
         let mut bound = cached.bound.clone();
         Walk {
-            expr: |expr: &mut Expr| substitute(expr, arguments),
+            expr: |expr: &mut Expr| {
+                substitute(expr, arguments);
+                true
+            },
             cost_max: f64::INFINITY,
+            overrun: None,
             renewed: Vec::new(),
         }
         .bound(&mut bound);
@@ -98,6 +109,7 @@ impl CachedPlan {
         statement: &Statement,
         arguments: &[Expr],
         version: PlanVersion,
+        overrun: &Rc<Cell<bool>>,
     ) -> Result<Option<CachedPlan>> {
         let types: Vec<Type> = arguments.iter().map(|argument| argument.ty).collect();
         let bind = |context: &mut Context| Bound::of(context, statement);
@@ -106,7 +118,12 @@ impl CachedPlan {
             .noting_locks(|| context.with_parameters(Parameters::placeholders(&types), bind));
         let Some(mut bound) = bound? else { return Ok(None) };
         let cost_max = if arguments.is_empty() { f64::INFINITY } else { CACHED_COST_MAX };
-        let mut walk = Walk { expr: is_reusable, cost_max, renewed: Vec::new() };
+        let mut walk = Walk {
+            expr: is_reusable,
+            cost_max,
+            overrun: Some(overrun.clone()),
+            renewed: Vec::new(),
+        };
         Ok(walk.bound(&mut bound).then_some(CachedPlan {
             version,
             made: context.query_start,
@@ -129,17 +146,19 @@ fn is_reusable(expr: &mut Expr) -> bool {
     })
 }
 
-pub fn substitute(expr: &mut Expr, arguments: &[Expr]) -> bool {
+fn substitute(expr: &mut Expr, arguments: &[Expr]) {
     if let ExprKind::Argument(place) = expr.kind {
         expr.kind = arguments[place].kind.clone();
     }
-    expr.operands_mut().iter_mut().all(|operand| substitute(operand, arguments))
+    expr.operands_mut().iter_mut().for_each(|operand| substitute(operand, arguments));
 }
 
 /// Visits a plan's expressions. Each method returns false if the plan cannot be reused.
 struct Walk<E> {
     expr: E,
     cost_max: f64,
+    /// If this is given, each scan is made to report to it.
+    overrun: Option<Rc<Cell<bool>>>,
     /// The bindings of each lookup that has been visited, and the new ones that it was given. Two portals of one
     /// statement can be read by turns, so their plans must not share bindings.
     renewed: Vec<[Bindings; 2]>,
@@ -215,6 +234,9 @@ impl<E: FnMut(&mut Expr) -> bool> Walk<E> {
     fn keys(&mut self, scan: &mut Scan) -> bool {
         if scan.estimate.cost > self.cost_max && !scan.table.indexes.is_empty() {
             return false;
+        }
+        if self.overrun.is_some() {
+            scan.overrun.clone_from(&self.overrun);
         }
         if let Some(fallback) = &mut scan.fallback
             && !(self.exprs([&mut fallback.condition]) && self.key_values(&mut fallback.scan))

@@ -24,12 +24,30 @@ pub struct TableScan {
     /// For a scan that turns, what is left of the range that is being read.
     unread: Option<KeyFilter>,
     cursor: Option<Cursor>,
+    read_rows: u64,
+}
+
+impl Drop for TableScan {
+    fn drop(&mut self) {
+        /// A scan has overrun its estimate if it has read this many rows more.
+        const OVERRUN_ROWS: f64 = 500.0;
+        if self.read_rows as f64 > self.scan.estimate.rows + OVERRUN_ROWS {
+            self.scan.overrun.iter().for_each(|overrun| overrun.set(true));
+        }
+    }
 }
 
 impl TableScan {
     pub fn open(context: &mut Context, scan: Scan) -> Result<TableScan> {
-        let mut opened =
-            TableScan { scan, branch: 0, ranges: None, tails: None, unread: None, cursor: None };
+        let mut opened = TableScan {
+            scan,
+            branch: 0,
+            ranges: None,
+            tails: None,
+            unread: None,
+            cursor: None,
+            read_rows: 0,
+        };
         // A subquery may change data, so it must not run before the statement's first row is asked for.
         if !matches!(opened.access().next_key, NextKey::Among(..)) {
             opened.find_ranges(context)?;
@@ -86,6 +104,7 @@ impl TableScan {
             if let Some(cursor) = &mut self.cursor
                 && let Some(found) = read(cursor, row)?
             {
+                self.read_rows += 1;
                 if self.scan.branches.is_empty() || self.belongs_to_branch(context, row)? {
                     return Ok(Some(found));
                 }

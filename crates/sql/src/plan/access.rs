@@ -3,6 +3,7 @@
 //! A scan may return more rows than match, but never fewer. The whole filter is applied above it.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -37,6 +38,8 @@ pub struct Scan {
     pub estimate: Estimate,
     /// About how many rows pass the filter above the scan.
     pub passing_rows: f64,
+    /// In a cached plan, this is set if the scan reads far more rows than were estimated.
+    pub overrun: Option<Rc<Cell<bool>>>,
 }
 
 #[derive(Clone)]
@@ -163,6 +166,7 @@ impl Scan {
             has_row_ids: false,
             estimate: Estimate::default(),
             passing_rows: 0.0,
+            overrun: None,
         }
     }
 

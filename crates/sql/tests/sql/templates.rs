@@ -118,3 +118,21 @@ fn a_kept_plan_takes_the_locks_that_a_new_one_would() {
         client.run("COMMIT");
     }
 }
+
+#[test]
+fn a_kept_plan_is_given_up_once_a_value_has_made_it_read_far_more_than_expected() {
+    let node = Node::start();
+    let mut client = node.connect();
+    // Either index has one row for nearly every value, and they give the rows 1 and 2 in opposite orders.
+    client.run(
+        "CREATE TABLE t (id int PRIMARY KEY, a int, b int, rank int); CREATE INDEX ON t (a, id); CREATE INDEX ON t (b, rank);
+         INSERT INTO t SELECT g, CASE WHEN g < 900 THEN 0 ELSE g END, CASE WHEN g < 3 THEN 0 ELSE g END, -g
+         FROM generate_series(1, 9000) g;
+         PREPARE pair (int, int) AS SELECT id FROM t WHERE a = $1 AND b = $2",
+    );
+    let [planned, kept] = ["2; 1", "1; 2"];
+    assert_eq!(
+        [(); 4].map(|()| client.ask("EXECUTE pair(0, 0)")),
+        [planned, kept, planned, planned]
+    );
+}
