@@ -57,9 +57,8 @@ struct Call {
     frame: Frame<usize>,
     arguments: Vec<Expr>,
     filter: Option<Expr>,
-    /// A frame whose start moves reads a member more than once. So the aggregate's arguments for each member up to
-    /// the frame's end are kept here, each followed by whether the filter holds.
-    kept_arguments: Option<RowBuffer>,
+    /// An aggregate whose frame has a moving start reads a member more than once.
+    kept_arguments: Option<KeptArguments>,
     /// The aggregate's state, and the rows that it covers. For the next frame, it is only given the
     /// rows that have entered or left, if it can be.
     running: Option<(MovingAccumulator, Range<usize>)>,
@@ -72,17 +71,54 @@ struct Call {
 impl Call {
     fn new(context: &mut Context, call: WindowCall) -> Result<Call> {
         let WindowCall { function, arguments, filter, frame, .. } = call;
-        let start_moves = !matches!(frame.bounds[0], FrameBound::UnboundedPreceding);
+        let rereads = matches!(function, WindowFunction::Aggregate(_))
+            && !matches!(frame.bounds[0], FrameBound::UnboundedPreceding);
         Ok(Call {
             function,
             frame: frame.try_map(|offset| frame_offset(context, offset))?,
-            kept_arguments: start_moves.then(|| RowBuffer::new(context)),
+            kept_arguments: rereads.then(|| KeptArguments::new(context)),
             arguments,
             filter,
             running: None,
             last_result: None,
             tiles: None,
         })
+    }
+}
+
+/// An aggregate's arguments for the members from `start` on, each followed by whether the call's filter holds.
+struct KeptArguments {
+    rows: RowBuffer,
+    start: usize,
+}
+
+impl KeptArguments {
+    fn new(context: &Context) -> KeptArguments {
+        KeptArguments { rows: RowBuffer::new(context), start: 0 }
+    }
+
+    fn end(&self) -> usize {
+        self.start + self.rows.len()
+    }
+
+    fn begin_at(&mut self, index: usize) {
+        self.rows.clear();
+        self.start = index;
+    }
+
+    /// The rest is copied, so this waits until that is far less than what goes.
+    fn forget_before(&mut self, context: &Context, index: usize) -> Result<()> {
+        const FORGOTTEN_MIN: usize = 64;
+        if index >= self.end() {
+            self.begin_at(index);
+        } else if index - self.start >= FORGOTTEN_MIN + 4 * (self.end() - index) {
+            let mut rest = RowBuffer::new(context);
+            for place in index - self.start..self.rows.len() {
+                rest.push(context, self.rows.get(place)?)?;
+            }
+            *self = KeptArguments { rows: rest, start: index };
+        }
+        Ok(())
     }
 }
 
@@ -179,7 +215,7 @@ impl Window {
         self.last_read = Some(Row::new());
         for call in &mut self.calls {
             (call.running, call.last_result) = (None, None);
-            call.kept_arguments.iter_mut().for_each(RowBuffer::clear);
+            call.kept_arguments.iter_mut().for_each(|kept| kept.begin_at(0));
         }
         (self.index, self.group) = (0, 0);
     }
@@ -364,6 +400,9 @@ impl Partition {
                 running = None;
             }
         }
+        if let Some(kept) = &mut call.kept_arguments {
+            kept.forget_before(context, frame.start)?;
+        }
         let (mut accumulator, taken) =
             running.unwrap_or_else(|| (MovingAccumulator::new(function), frame.start..frame.start));
         for index in taken.end..frame.end {
@@ -385,7 +424,7 @@ impl Partition {
         index: usize,
     ) -> Result<Option<&'a [Value]>> {
         let Call { arguments, filter, kept_arguments, .. } = call;
-        if kept_arguments.as_ref().is_none_or(|kept| index >= kept.len()) {
+        if kept_arguments.as_ref().is_none_or(|kept| index == kept.end()) {
             let source = &self.members.get(index)?[self.source_start..];
             let counts = filter.as_ref().map_or(Ok(true), |it| it.holds(source, context))?;
             Expr::eval_all(
@@ -399,11 +438,10 @@ impl Partition {
         let found = match kept_arguments {
             None => &self.arguments,
             Some(kept) => {
-                // Frames only move on, so a member that none has included is never read.
-                while kept.len() <= index {
-                    kept.push(context, &self.arguments)?;
+                if index == kept.end() {
+                    kept.rows.push(context, &self.arguments)?;
                 }
-                kept.get(index)?
+                kept.rows.get(index - kept.start)?
             }
         };
         Ok(found.strip_suffix(&[Value::Bool(true)]))

@@ -97,7 +97,7 @@ fn inline_values(expr: &mut Expr, values: &HashMap<usize, Expr>) {
 }
 
 impl Plan {
-    /// The values of this bound plan, if it gives exactly one row, which reads no table and is cheap to copy.
+    /// The values of this bound plan, if it gives exactly one row, whose values may be computed again and again.
     fn constant_row(&self, levels_left: usize) -> Option<Vec<Expr>> {
         let levels_left = levels_left.checked_sub(1)?;
         let row = match self {
@@ -114,12 +114,6 @@ impl Plan {
                 outputs
             }
             _ => return None,
-        };
-        let runs_each_time = |kind: &ExprKind| matches!(kind, ExprKind::Subquery(_, operands) if !operands.is_empty());
-        let is_cheap = |it: &Expr| {
-            it.as_constant().is_some()
-                || size_in_bytes(it) <= COPIED_BYTES_MAX
-                    && !it.any(&mut |kind| runs_each_time(kind))
         };
         row.iter().all(|it| is_repeatable(it) && is_cheap(it)).then_some(row)
     }
@@ -146,4 +140,20 @@ impl Input {
         let tested = on.iter().map(|it| &it.expr).chain(&self.own_conditions);
         tested.into_iter().all(is_repeatable) && scan.has_unique_key_among(&fixed)
     }
+}
+
+/// Whether `value` takes little time and memory. A subquery that reads no outer row keeps its result, and a value
+/// of variable length can be large.
+fn is_cheap(value: &Expr) -> bool {
+    let is_quick = |part: &Expr| match &part.kind {
+        ExprKind::Constant(_) => true,
+        ExprKind::Subquery(_, operands) if !operands.is_empty() => false,
+        _ => part.ty.length() > 0,
+    };
+    value.operands().is_empty()
+        || size_in_bytes(value) <= COPIED_BYTES_MAX && all_parts(value, &is_quick)
+}
+
+fn all_parts(expr: &Expr, test: &impl Fn(&Expr) -> bool) -> bool {
+    test(expr) && expr.operands().iter().all(|operand| all_parts(operand, test))
 }

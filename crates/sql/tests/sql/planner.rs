@@ -421,3 +421,22 @@ fn a_moving_frame_computes_the_argument_of_each_row_once() {
     let query = "SELECT min(nextval('computed')) OVER (ROWS BETWEEN 1 FOLLOWING AND 2 FOLLOWING) FROM generate_series(1, 5)";
     assert_eq!(client.ask(query), "1; 2; 3; 4; NULL");
 }
+
+#[test]
+fn a_long_moving_frame_gives_each_row_its_own_members() {
+    let node = Node::start();
+    let mut client = node.connect();
+    let query = "SELECT bool_and(low = greatest(g - 5, 1) AND total = least(g, 6) * (low + g) / 2)
+                 FROM (SELECT g, min(g) OVER w AS low, sum(g) OVER w AS total FROM generate_series(1, 900) g
+                       WINDOW w AS (ROWS 5 PRECEDING)) s";
+    assert_eq!(client.ask(query), "t");
+}
+
+#[test]
+fn a_filter_computes_its_fixed_values_ahead_but_raises_no_error_for_one_that_no_row_needs() {
+    let node = Node::start();
+    let mut client = node.connect();
+    let query = "SELECT count(*) FROM generate_series(1, 99) g
+                 WHERE g > length(current_user) OR g < 0 AND current_setting('no.such') = ''";
+    assert_eq!(client.ask(query), "91");
+}
