@@ -20,8 +20,8 @@ use crate::plan::{Action, AggregateCall, Change, Lookup, Plan, Scan, Search, Tar
 
 /// A plan rests on the sizes of its table and of its ranges, so it is made again after this long.
 const PLAN_LIFETIME: Duration = Duration::from_secs(1);
-/// A join that is expected to cost more than this is planned for each execution, and so is such a scan if its
-/// table has indexes to choose from. The values may then find a far better plan, and planning adds little.
+/// A plan is not cached if a join in it, or a scan of a table with indexes, is expected to cost more than this. Each
+/// execution's values may then find a far better plan, and planning adds little.
 const CACHED_COST_MAX: f64 = 2000.0;
 
 /// The versions of all that binding depends on: the catalog, and the session's settings and role.
@@ -50,10 +50,9 @@ struct CachedPlan {
 pub struct Template {
     /// A plan is cached only from the second execution, since many statements run only once.
     has_run: bool,
-    is_uncacheable: bool,
-    /// Whether some values have made the cached plan read far more rows than expected. Other plans may suit those
-    /// better, so none is cached from then on.
-    overrun: Rc<Cell<bool>>,
+    /// A scan of the cached plan sets this too, if it reads far more rows than expected. A plan that is made for each
+    /// execution's values may do better.
+    is_uncacheable: Rc<Cell<bool>>,
     cached: Option<CachedPlan>,
 }
 
@@ -66,9 +65,8 @@ impl Template {
         statement: &Statement,
         arguments: &[Expr],
     ) -> Result<Option<Bound>> {
-        let is_worthwhile = std::mem::replace(&mut self.has_run, true)
-            && !self.is_uncacheable
-            && !self.overrun.get();
+        let is_worthwhile =
+            std::mem::replace(&mut self.has_run, true) && !self.is_uncacheable.get();
         let Some(version) = PlanVersion::of(context).filter(|_| is_worthwhile) else {
             return Ok(None);
         };
@@ -76,8 +74,9 @@ impl Template {
             cached.version != version || context.query_start.since(cached.made) > PLAN_LIFETIME
         };
         if self.cached.as_ref().is_none_or(is_stale) {
-            self.cached = CachedPlan::bind(context, statement, arguments, version, &self.overrun)?;
-            self.is_uncacheable = self.cached.is_none();
+            self.cached =
+                CachedPlan::bind(context, statement, arguments, version, &self.is_uncacheable)?;
+            self.is_uncacheable.set(self.cached.is_none());
         }
         let Some(cached) = &self.cached else { return Ok(None) };
         let transaction = context.transaction()?;
@@ -157,7 +156,7 @@ fn substitute(expr: &mut Expr, arguments: &[Expr]) {
 struct Walk<E> {
     expr: E,
     cost_max: f64,
-    /// If this is given, each scan is made to report to it.
+    /// The flag that the scans are given, to set if they read far more rows than expected.
     overrun: Option<Rc<Cell<bool>>>,
     /// The bindings of each lookup that has been visited, and the new ones that it was given. Two portals of one
     /// statement can be read by turns, so their plans must not share bindings.

@@ -95,7 +95,7 @@ impl Gaps {
         snapshot: CommitNo,
         has_row: impl FnOnce(CommitNo) -> Result<bool>,
     ) -> Result<()> {
-        // What this snapshot sees changes as it reads.
+        // A reader at `CommitNo::MAX` sees new commits as it goes, so its scan proves nothing about any one snapshot.
         if snapshot == CommitNo::MAX {
             return Ok(());
         }
@@ -132,8 +132,8 @@ impl Gap {
         let start = std::mem::replace(&mut self.range.start, row.clone().past_prefix());
         let before = Gap { range: KeyRange { start, end: row }, ..*self };
         self.state = State::Remnant;
-        // The start of a remnant is dropped. New keys mostly ascend, so it lies between two of them, and holds no
-        // deleted key.
+        // If this gap was already a remnant, the part before `row` lies between two new keys. New keys mostly ascend,
+        // so that part seldom has a deleted key, and is not kept.
         (before.state == State::Proven).then_some(before)
     }
 

@@ -48,16 +48,20 @@ impl TableKey<'_> {
         }
     }
 
-    /// Encodes the values of some columns, of which the first is `first_column`.
-    fn encode<'v>(self, first_column: usize, values: impl Iterator<Item = &'v Value>) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(32);
-        for (column, value) in (first_column..).zip(values) {
-            match self.index {
-                Some(_) => encode_indexed(self.type_of(column), value, &mut bytes),
-                None => key::encode(self.type_of(column), value, &mut bytes),
+    /// Appends the values of some columns, of which the first is `first_column`. In an index, nulls sort last.
+    fn encode<'v>(
+        self,
+        first_column: usize,
+        values: impl Iterator<Item = &'v Value>,
+        out: &mut Vec<u8>,
+    ) {
+        let columns = self.index.map_or(self.table.key_columns().len(), |it| it.columns.len());
+        for (column, value) in (first_column..columns).zip(values) {
+            if self.index.is_some() {
+                out.push(if value.is_null() { NULL } else { PRESENT });
             }
+            key::encode(self.type_of(column), value, out);
         }
-        bytes
     }
 
     pub(super) fn range(self, filter: &KeyFilter) -> KeyRange {
@@ -66,7 +70,8 @@ impl TableKey<'_> {
 
     fn range_from(self, first_column: usize, filter: &KeyFilter) -> KeyRange {
         let at = |value| {
-            let prefix = self.encode(first_column, filter.equal.iter().chain(value));
+            let mut prefix = Vec::with_capacity(32);
+            self.encode(first_column, filter.equal.iter().chain(value), &mut prefix);
             KeyRange::with_prefix(self.space(), &prefix)
         };
         let mut range = at(None);
@@ -98,9 +103,7 @@ pub(super) fn encode_key<'a>(
     values: impl Iterator<Item = &'a Value>,
     out: &mut Vec<u8>,
 ) {
-    for (position, value) in table.key_columns().iter().zip(values) {
-        key::encode(table.columns[*position].ty, value, out);
-    }
+    TableKey { table, index: None }.encode(0, values, out);
 }
 
 /// Encodes the first columns of an index.
@@ -109,13 +112,9 @@ pub(super) fn encode_entry<'a>(
     index: &Index,
     values: impl Iterator<Item = &'a Value>,
 ) -> Vec<u8> {
-    TableKey { table, index: Some(index) }.encode(0, values.take(index.columns.len()))
-}
-
-/// Encodes one column of an index. Nulls sort last.
-fn encode_indexed(ty: Type, value: &Value, out: &mut Vec<u8>) {
-    out.push(if value.is_null() { NULL } else { PRESENT });
-    key::encode(ty, value, out);
+    let mut entry = Vec::with_capacity(32);
+    TableKey { table, index: Some(index) }.encode(0, values, &mut entry);
+    entry
 }
 
 /// What follows the column of an index with which `entry` begins.

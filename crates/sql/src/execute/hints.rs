@@ -19,7 +19,8 @@ const ROW_HINTS_BYTES_MAX: usize = 8 << 20;
 /// Has the outer `scan` read only the keys that a row of `inner` can match. Returns false if there are none.
 pub fn narrow_scan(
     context: &mut Context,
-    (scan, filter): (&mut Scan, Option<&Expr>),
+    scan: &mut Scan,
+    filter: Option<&Expr>,
     search: &Search,
     inner: &HashTable,
 ) -> Result<bool> {
@@ -114,7 +115,7 @@ impl InnerValues {
         Ok(all_of(known).unwrap_or(Expr::constant(true, Type::Bool)))
     }
 
-    /// Replaces all within `expr` that does not depend on the outer row with its value, until too much has been made.
+    /// Replaces each part of `expr` that does not read the outer row with its value. It stops at the memory limit.
     fn write_into(&mut self, context: &mut Context, expr: &mut Expr) -> Result<()> {
         let depends_on_outer = expr.any(&mut |kind| match kind {
             ExprKind::Column(place) => *place < self.outer_width,

@@ -138,7 +138,7 @@ impl Matcher {
             self.build(context)?;
         }
         match self.table.as_ref().filter(|table| table.is_in_memory()) {
-            Some(table) => narrow_scan(context, (scan, filter), &self.search, table),
+            Some(table) => narrow_scan(context, scan, filter, &self.search, table),
             None => Ok(true),
         }
     }

@@ -106,7 +106,7 @@ impl KeptArguments {
         self.start = index;
     }
 
-    /// The rest is copied, so this waits until that is far less than what goes.
+    /// Drops the arguments before `index`. That copies the later ones, so it waits until those are much the fewer.
     fn forget_before(&mut self, context: &Context, index: usize) -> Result<()> {
         const FORGOTTEN_MIN: usize = 64;
         if index >= self.end() {

@@ -27,8 +27,8 @@ const BOUND_SHARE: f64 = 0.03;
 const JOINED_BOUND_SHARE: f64 = 0.5;
 /// The most operands of an `OR` that are each given a branch.
 const BRANCHES_MAX: usize = 1000;
-/// Planning one branch, and each byte of the conditions beside it. An `OR` with many operands is left whole if
-/// that alone would cost more than another way.
+/// The cost of planning one branch, and what each byte of the other conditions adds to it. A long `OR` gets no
+/// branches if planning them would cost more than reading the table in another way.
 const BRANCH_PLANNING: f64 = 100.0;
 const PLANNED_BYTE: f64 = 0.05;
 /// An `OR` with up to this many operands is always planned, since its estimate also tells how many rows pass.
@@ -323,27 +323,20 @@ impl Planner<'_> {
     }
 
     /// About how many rows have the same values in the first `fixed` columns of a key.
-    pub(super) fn rows_for_each_key(
-        &self,
-        scan: &Scan,
-        index: Option<usize>,
-        fixed: usize,
-    ) -> Result<f64> {
+    fn rows_for_each_key(&self, scan: &Scan, index: Option<usize>, fixed: usize) -> Result<f64> {
         if fixed == 0 {
             return self.rows_in(scan, index, &KeyFilter::ALL);
         }
-        let sampled = self.sampled_keys(scan, index, fixed)?;
-        let counts = sampled.iter().map(|range| self.rows_in(scan, index, range));
-        Ok(mean(&counts.collect::<Result<Vec<_>>>()?).max(1.0))
+        Ok(mean_rows(&self.sampled_keys(scan, index, fixed)?))
     }
 
-    /// For each of a few rows, the range that shares its values in the first `fixed` columns of a key, unless one is null.
+    /// Samples the first `fixed` columns of a key. A row with a null in one of them is left out.
     pub(super) fn sampled_keys(
         &self,
         scan: &Scan,
         index: Option<usize>,
         fixed: usize,
-    ) -> Result<Vec<KeyFilter>> {
+    ) -> Result<Vec<SampledKey>> {
         let keys = &scan.keys(index)[..fixed];
         let range_of = |row: &Row| {
             let value = |key: &Expr| {
@@ -355,8 +348,19 @@ impl Planner<'_> {
             })
         };
         let rows = self.context.transaction()?.sample_rows(&scan.table)?;
-        Ok(rows.iter().filter_map(range_of).collect())
+        let counted = |range| Ok(SampledKey { rows: self.rows_in(scan, index, &range)?, range });
+        rows.iter().filter_map(range_of).map(counted).collect()
     }
+}
+
+/// The range of a key that has the same first values as a sampled row, and about how many rows are in it.
+pub(super) struct SampledKey {
+    pub range: KeyFilter,
+    pub rows: f64,
+}
+
+pub(super) fn mean_rows(keys: &[SampledKey]) -> f64 {
+    mean(&Vec::from_iter(keys.iter().map(|key| key.rows))).max(1.0)
 }
 
 pub(super) fn mean(counts: &[f64]) -> f64 {

@@ -142,8 +142,8 @@ impl Input {
     }
 }
 
-/// Whether `value` takes little time and memory. A subquery that reads no outer row keeps its result, and a value
-/// of variable length can be large.
+/// Whether `value` is cheap to compute for each row. That rules out a subquery that cannot keep its result, and any
+/// step with a result of variable length, which could be large.
 fn is_cheap(value: &Expr) -> bool {
     let is_quick = |part: &Expr| match &part.kind {
         ExprKind::Constant(_) => true,

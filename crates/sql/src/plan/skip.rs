@@ -2,12 +2,11 @@
 
 use std::slice;
 
-use wakeline_engine::KeyFilter;
 use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::key::Width;
 
-use super::choice::mean;
+use super::choice::{SampledKey, mean, mean_rows};
 use super::cost::SEEK;
 use super::foresight::Foresight;
 use super::ranges::followed_by;
@@ -46,11 +45,12 @@ impl Planner<'_> {
         skip: &Skip,
         plain: Estimate,
     ) -> Result<Option<Estimate>> {
-        let head_rows = self.rows_for_each_key(scan, skip.tail.index, skip.head_columns)?;
+        let heads = self.sampled_keys(scan, skip.tail.index, skip.head_columns)?;
+        let head_rows = mean_rows(&heads);
         if head_rows < SKIP {
             return Ok(None);
         }
-        let share = match self.share_in_known_tails(scan, skip)? {
+        let share = match self.share_in_known_tails(scan, skip, &heads)? {
             Some(share) => share,
             None => self.guess_rows(scan, &skip.tail, skip.head_columns)? / head_rows,
         };
@@ -60,20 +60,23 @@ impl Planner<'_> {
         Ok(Some(Estimate::streaming(plain.rows * share, searching + plain.cost * share)))
     }
 
-    /// The share of the rows that `skip` wants, among those with a few sampled heads. Returns `None` if that depends on
+    /// The share of the rows that `skip` wants, among those with the `heads`. Returns `None` if that depends on
     /// values that only the execution has.
-    fn share_in_known_tails(&self, scan: &Scan, skip: &Skip) -> Result<Option<f64>> {
+    fn share_in_known_tails(
+        &self,
+        scan: &Scan,
+        skip: &Skip,
+        heads: &[SampledKey],
+    ) -> Result<Option<f64>> {
         let index = skip.tail.index;
         let keys = &scan.keys(index)[skip.head_columns..];
         let Ok(tails) = skip.tail.ranges(keys, None, &mut Foresight(self.context)) else {
             return Ok(None);
         };
-        let share_of = |head: &KeyFilter| {
-            let wanted =
-                self.rows_in_all(scan, index, &followed_by(slice::from_ref(head), &tails))?;
-            Ok(wanted / self.rows_in(scan, index, head)?.max(1.0))
+        let share_of = |head: &SampledKey| {
+            let wanted = followed_by(slice::from_ref(&head.range), &tails);
+            Ok(self.rows_in_all(scan, index, &wanted)? / head.rows.max(1.0))
         };
-        let heads = self.sampled_keys(scan, index, skip.head_columns)?;
         Ok(Some(mean(&heads.iter().map(share_of).collect::<Result<Vec<_>>>()?)))
     }
 }

@@ -162,7 +162,7 @@ pub fn change_type(
     check_keys_on(context, &new, place)
 }
 
-/// Whether the stored values and keys of the column `old` are, as they are, those of the column `new`.
+/// Whether the column `new` can use the stored values and keys of the column `old` unchanged.
 fn is_widened(old: &Column, new: &Column) -> bool {
     let stored_as =
         |column: &Column| if column.ty == Type::Text { Type::Varchar } else { column.ty };
